@@ -1,0 +1,38 @@
+"""LLM benchmarks as MLflow Projects. The names here are the public API, and nothing else is.
+
+They are imported on first use, so that a worker loads only the standard library.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from mlflow_bench.errors import Refusal
+    from mlflow_bench.worker.case import Case, Variant
+    from mlflow_bench.worker.definition import Workload, param, workload
+    from mlflow_bench.worker.step import Step
+    from mlflow_bench.worker.trial import Trial
+
+__version__ = "0.1.0"
+__all__ = ["Case", "Refusal", "Step", "Trial", "Variant", "Workload", "param", "workload"]
+
+_MODULES = {
+    "Case": "worker.case",
+    "Refusal": "errors",
+    "Step": "worker.step",
+    "Trial": "worker.trial",
+    "Variant": "worker.case",
+    "Workload": "worker.definition",
+    "param": "worker.definition",
+    "workload": "worker.definition",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

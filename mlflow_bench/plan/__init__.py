@@ -1,0 +1,1 @@
+"""Parameters and suite files in; validated cases, variants and rounds out."""

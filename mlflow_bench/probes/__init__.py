@@ -1,0 +1,1 @@
+"""Energy, memory, telemetry and provenance, read from outside the measured process."""

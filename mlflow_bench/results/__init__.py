@@ -1,0 +1,1 @@
+"""The journal, the result model that is derived from it, and importers."""

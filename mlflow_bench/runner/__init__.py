@@ -1,0 +1,1 @@
+"""Starts workers, gives them turns, and enforces time limits."""

@@ -1,0 +1,133 @@
+"""Declaring a workload and its parameters."""
+
+from __future__ import annotations
+
+import dataclasses
+import inspect
+import sys
+import typing
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from mlflow_bench.errors import Refusal
+
+if TYPE_CHECKING:
+    from mlflow_bench.worker.case import Case
+    from mlflow_bench.worker.trial import Trial
+
+T = TypeVar("T")
+
+
+def param(
+    default: T,
+    help: str = "",
+    *,
+    minimum: float | None = None,
+    maximum: float | None = None,
+    fingerprint: bool = True,
+) -> T:
+    """A field of a workload's config, with help text and inclusive bounds.
+
+    `fingerprint=False` is for a value that cannot change a measurement, such as a cache folder.
+    """
+    metadata = {"help": help, "minimum": minimum, "maximum": maximum, "fingerprint": fingerprint}
+    return dataclasses.field(default=default, metadata=metadata)
+
+
+@dataclass(frozen=True)
+class Workload:
+    """A function that does the work, with what `workload` was told about it."""
+
+    function: Callable[[Any, Trial], None]
+    name: str
+    variants: Mapping[str, Mapping[str, Any]]
+    matrix: Mapping[str, Sequence[Any]]
+    settings: Mapping[str, Any]
+    prepare: Callable[[Case[Any]], None] | None
+    requires: Sequence[str]
+    install: str
+    aliases: Mapping[str, str]
+    translate: Callable[[dict[str, str]], dict[str, str]] | None
+    passthrough: str | None
+    distributed: bool
+
+    def __call__(self, config: Any, trial: Trial) -> None:
+        self.function(config, trial)
+
+    @property
+    def config_type(self) -> type:
+        """The dataclass that the function's first argument is annotated with."""
+        arguments = list(inspect.signature(self.function).parameters.values())
+        hint = arguments[0].annotation if len(arguments) == 2 else None
+        if isinstance(hint, str):
+            hint = self.function.__globals__.get(hint)
+        if not (isinstance(hint, type) and dataclasses.is_dataclass(hint)):
+            raise Refusal(
+                f"workload {self.name!r} must take (config: Config, trial: Trial), "
+                "where Config is a dataclass at the top level of its file"
+            )
+        return hint
+
+    @property
+    def hints(self) -> dict[str, Any]:
+        return typing.get_type_hints(self.config_type)
+
+    @property
+    def summary(self) -> str:
+        module = sys.modules.get(self.function.__module__)
+        text = inspect.getdoc(self.function) or (module and inspect.getdoc(module)) or ""
+        return text.partition("\n")[0]
+
+
+def workload(
+    function: Callable[[Any, Trial], None] | None = None,
+    /,
+    *,
+    name: str | None = None,
+    variants: Mapping[str, Mapping[str, Any]] | None = None,
+    matrix: Mapping[str, Sequence[Any]] | None = None,
+    prepare: Callable[[Case[Any]], None] | None = None,
+    requires: Sequence[str] = (),
+    install: str = "",
+    aliases: Mapping[str, str] | None = None,
+    translate: Callable[[dict[str, str]], dict[str, str]] | None = None,
+    passthrough: str | None = None,
+    distributed: bool = False,
+    **settings: Any,
+) -> Any:
+    """Make `function(config, trial)` a workload.
+
+    Args:
+        name: By default the function's.
+        variants: Named overrides of parameters. The first is the baseline.
+        matrix: Parameters that are axes of cases, with their default values. A user who sets one
+            (`--experts 1,8`) replaces its values.
+        prepare: Runs once per case before any trial, untimed, in a worker.
+        requires: Modules that a trial's interpreter must have.
+        install: The command that installs them.
+        aliases: Other spellings of parameters and settings, as `{"iters": "steps"}`.
+        translate: Rewrites the options of the command line, and then of a suite's top level, where
+            renaming is not enough. Names come with `_` and after `aliases`; values are text.
+        passthrough: The text parameter that receives whatever follows `--`, shell-quoted.
+        distributed: The function can run on several ranks.
+        **settings: Defaults for the settings that every workload has, as `steps=20, warmup=3`.
+    """
+
+    def define(function: Callable[[Any, Trial], None]) -> Workload:
+        return Workload(
+            function=function,
+            name=name or function.__name__,
+            variants=variants or {},
+            matrix=matrix or {},
+            settings=settings,
+            prepare=prepare,
+            requires=requires,
+            install=install,
+            aliases=aliases or {},
+            translate=translate,
+            passthrough=passthrough,
+            distributed=distributed,
+        )
+
+    return define if function is None else define(function)

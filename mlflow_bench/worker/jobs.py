@@ -1,0 +1,111 @@
+"""The three things a worker is started for: to answer questions, to prepare cases, or to run a trial."""
+
+from __future__ import annotations
+
+import faulthandler
+import importlib.util
+import json
+import random
+import signal
+import traceback
+from pathlib import Path
+from typing import Any
+
+from mlflow_bench.errors import Refusal
+from mlflow_bench.worker import environment, ranks
+from mlflow_bench.worker.case import Case, Variant
+from mlflow_bench.worker.channel import Channel
+from mlflow_bench.worker.definition import Workload
+from mlflow_bench.worker.loading import load
+from mlflow_bench.worker.schema import build_config, describe
+from mlflow_bench.worker.trial import Skipped, Trial
+
+_PACKAGE = str(Path(__file__).parent)
+
+
+def main(folder: str) -> int:
+    job = json.loads(Path(folder, "job.json").read_text())
+    rank, local_rank = ranks.from_environment(job["world_size"])
+    faulthandler.enable()
+    # When a trial hangs, the runner asks where.
+    faulthandler.register(signal.SIGUSR2, Path(folder, f"stack-{rank}").open("w"), all_threads=True)  # noqa: SIM115
+    channel = Channel(folder, rank, job["stamp"])
+    try:
+        if job["kind"] == "inspect":
+            _answer_questions(channel)
+        elif job["kind"] == "prepare":
+            _prepare(channel, job)
+        else:
+            _run_trial(channel, job, rank, local_rank)
+    except Skipped as skip:
+        channel.emit("exit", status="skipped", reason=str(skip))
+        return 0
+    except (Exception, SystemExit) as error:
+        if not isinstance(error, Refusal):
+            traceback.print_exc()
+        channel.emit("exit", status="failed", reason=_explain(error), refused=isinstance(error, Refusal))
+        return 1
+    channel.emit("exit", status="finished")
+    return 0
+
+
+def _explain(error: BaseException) -> str:
+    if isinstance(error, Refusal):
+        return str(error)
+    text = f"{type(error).__name__}: {error}".removesuffix(": ")[:2000]
+    if isinstance(error, MemoryError) or "out of memory" in text.lower():
+        text = f"out of memory ({text})"
+    frames = traceback.extract_tb(error.__traceback__)
+    theirs = [frame for frame in frames if not frame.filename.startswith((_PACKAGE, "<"))]
+    return f"{text} ({Path(theirs[-1].filename).name}, line {theirs[-1].lineno})" if theirs else text
+
+
+def _answer_questions(channel: Channel) -> None:
+    """The runner imports no workload, since one may import a framework at its top."""
+    loaded: dict[str, Workload] = {}
+    reply: dict[str, Any] = {}
+    while question := channel.ask("next", **reply):
+        try:
+            if question["do"] == "missing":
+                reply = {"value": [name for name in question["modules"] if importlib.util.find_spec(name) is None]}
+                continue
+            target = question["target"]
+            if target not in loaded:
+                loaded[target] = load(target)
+            reply = {"value": _answer(loaded[target], question)}
+        except (Exception, SystemExit) as error:
+            reply = {"error": _explain(error), "refused": isinstance(error, Refusal)}
+
+
+def _answer(workload: Workload, question: dict[str, Any]) -> Any:
+    if question["do"] == "describe":
+        return describe(workload)
+    if question["do"] == "translate":
+        return workload.translate(question["options"]) if workload.translate else question["options"]
+    build_config(workload, question["params"])
+    return None
+
+
+def _prepare(channel: Channel, job: dict[str, Any]) -> None:
+    workload = load(job["target"])
+    assert workload.prepare is not None
+    for case in job["cases"]:
+        channel.emit("preparing", case=case["label"])
+        variants = tuple(Variant(channel, each, build_config(workload, each["params"])) for each in case["variants"])
+        workload.prepare(Case(variants, Path(case["folder"]), Path(job["cache"])))
+
+
+def _run_trial(channel: Channel, job: dict[str, Any], rank: int, local_rank: int) -> None:
+    if rank == 0:
+        channel.emit("environment", facts=environment.facts(), packages=environment.packages())
+    workload = load(job["target"])
+    trial = Trial(channel, job, rank, local_rank)
+    random.seed(trial.seed)
+    workload(build_config(workload, job["params"]), trial)
+    trial._loop.close()
+    wanted, used = trial.device.partition(":")[0], trial._loop.device.name
+    if wanted not in ("auto", used) and not (wanted == "gpu" and used != "cpu"):
+        raise Refusal(f"device={trial.device}, but the workload computed on {used}; have it call trial.use_torch()")
+    if rank == 0:
+        channel.emit("environment", facts=environment.facts())
+    ranks.leave()

@@ -1,0 +1,49 @@
+"""Finding the workload that a target names: `package.module:name` or `/path/file.py[:name]`."""
+
+from __future__ import annotations
+
+import importlib
+import importlib.util
+import sys
+from pathlib import Path
+from types import ModuleType
+
+from mlflow_bench.errors import Refusal, suggest
+from mlflow_bench.worker.definition import Workload
+
+
+def split_target(target: str) -> tuple[str, str]:
+    """The file or module, and the workload's name in it (empty if none is given)."""
+    source, colon, name = target.rpartition(":")
+    return (source, name) if colon and not target.lower().endswith(".py") else (target, "")
+
+
+def load(target: str) -> Workload:
+    source, name = split_target(target)
+    module = _import_file(Path(source)) if source.lower().endswith(".py") else importlib.import_module(source)
+    found = {key: value for key, value in vars(module).items() if isinstance(value, Workload)}
+    if not found:
+        raise Refusal(f"{source} has no workload; put @mlflow_bench.workload on a function")
+    if name:
+        by_name = {each.name: each for each in found.values()} | found
+        if name not in by_name:
+            raise Refusal(f"{source} has no workload {name!r}; {suggest(name, by_name)}")
+        return by_name[name]
+    own = [each for each in found.values() if each.function.__module__ == module.__name__] or list(found.values())
+    if len(own) > 1:
+        names = ", ".join(each.name for each in own)
+        raise Refusal(f"{source} has several workloads ({names}); name one, as {Path(source).name}:{own[0].name}")
+    return own[0]
+
+
+def _import_file(path: Path) -> ModuleType:
+    """Import a file as `python file.py` would see it: with its neighbours importable."""
+    name = path.stem if path.stem not in sys.modules else f"_workload_{path.stem}"
+    spec = importlib.util.spec_from_file_location(name, path)
+    if spec is None or spec.loader is None:
+        raise Refusal(f"{path} cannot be imported; a workload's file name must end in .py")
+    module = importlib.util.module_from_spec(spec)
+    sys.path.insert(0, str(path.parent))
+    sys.modules[name] = module
+    spec.loader.exec_module(module)
+    return module

@@ -1,0 +1,85 @@
+"""What both a trial and the `prepare` hook can put on record about a variant."""
+
+from __future__ import annotations
+
+import shutil
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, SupportsFloat
+
+from mlflow_bench.errors import Refusal
+from mlflow_bench.worker import devices
+from mlflow_bench.worker.names import check_name
+from mlflow_bench.worker.step import number
+
+
+class Recorder:
+    """Attributes:
+    device, threads, seed, nproc, nnodes: The settings of these names.
+    n_warmup, n_steps: The settings `warmup` and `steps`.
+    world_size: Ranks over all nodes.
+    """
+
+    def __init__(self, emit: Callable[..., None], settings: Mapping[str, Any], artifacts: str) -> None:
+        self._emit = emit
+        self._artifacts = Path(artifacts)
+        self.device: str = settings["device"]
+        self.threads: int = settings["threads"]
+        self.seed: int = settings["seed"]
+        self.nproc: int = settings["nproc"]
+        self.nnodes: int = settings["nnodes"]
+        self.n_warmup: int = settings["warmup"]
+        self.n_steps: int = settings["steps"]
+        self.world_size = self.nproc * self.nnodes
+
+    def resolve_torch_device(self) -> str:
+        """What `device` means to torch here: `cpu`, `mps` or `cuda:N`. One that is missing is refused."""
+        return devices.resolve_torch(self.device, self.nproc)
+
+    def record(self, **values: SupportsFloat) -> None:
+        """Log one-off numbers, such as a parameter count. `peak_tflops`, per device, gives `mfu`."""
+        self._emit("values", values={name: number(name, value) for name, value in values.items()})
+
+    @contextmanager
+    def timed(self, name: str) -> Iterator[None]:
+        """Log how long a block outside the steps takes, as `<name>_s`."""
+        self._synchronize()
+        start_s = time.perf_counter()
+        yield
+        self._synchronize()
+        self.record(**{f"{name}_s": time.perf_counter() - start_s})
+
+    def effective(self, **settings: object) -> None:
+        """Log what took effect, such as what `auto` became. These are params, and part of the fingerprint."""
+        for name in settings:
+            check_name(name)
+        self._emit("effective", params={name: _plain(value) for name, value in settings.items()})
+
+    def describe(self, **facts: object) -> None:
+        """Add provenance, as tags `bench.<name>`. `model_revision` and `data_digest` join the fingerprint."""
+        for name in facts:
+            check_name(name)
+        self._emit("facts", facts={name: str(value) for name, value in facts.items() if value is not None})
+
+    def warn(self, message: str) -> None:
+        """Show a warning on the terminal and on the run."""
+        self._emit("warning", message=str(message))
+
+    def artifact(self, path: str | Path) -> None:
+        """Attach a file, as it is now."""
+        source = Path(path)
+        if not source.is_file():
+            raise Refusal(f"the artifact {source} is not a file; write it before attaching it")
+        self._artifacts.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(source, self._artifacts / source.name)
+
+    def _synchronize(self) -> None:
+        pass
+
+
+def _plain(value: object) -> object:
+    if isinstance(value, (list, tuple)):
+        return [_plain(each) for each in value]
+    return value if value is None or isinstance(value, (bool, int, float, str)) else str(value)

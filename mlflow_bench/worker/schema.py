@@ -1,0 +1,116 @@
+"""A workload's config class as plain data for the runner, and plain data back as a config."""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+import types
+import typing
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from mlflow_bench.errors import Refusal
+from mlflow_bench.worker.definition import Workload
+
+_KINDS = {bool: "bool", int: "int", float: "float", str: "str", Path: "str"}
+
+
+def describe(workload: Workload) -> dict[str, Any]:
+    return {
+        "name": workload.name,
+        "summary": workload.summary,
+        "parameters": describe_fields(workload.config_type),
+        "variants": _plain(workload.variants),
+        "matrix": _plain(workload.matrix),
+        "settings": _plain(workload.settings),
+        "prepares": workload.prepare is not None,
+        "requires": list(workload.requires),
+        "install": workload.install,
+        "aliases": dict(workload.aliases),
+        "passthrough": workload.passthrough,
+        "distributed": workload.distributed,
+        "file": workload.function.__code__.co_filename,
+    }
+
+
+def describe_fields(config_type: type) -> list[dict[str, Any]]:
+    hints = typing.get_type_hints(config_type)
+    described = []
+    for field in dataclasses.fields(config_type):
+        if not field.init:
+            continue
+        default = field.default
+        if field.default_factory is not dataclasses.MISSING:
+            default = field.default_factory()
+        required = default is dataclasses.MISSING
+        extras = {k: field.metadata[k] for k in ("help", "minimum", "maximum", "fingerprint") if k in field.metadata}
+        described.append(
+            {
+                "name": field.name,
+                "required": required,
+                "default": None if required else _plain(default),
+                **_describe_type(field.name, hints[field.name]),
+                **extras,
+            }
+        )
+    return described
+
+
+def build_config(workload: Workload, values: Mapping[str, Any]) -> Any:
+    hints = workload.hints
+    try:
+        return workload.config_type(**{name: _restore(hints[name], value) for name, value in values.items()})
+    except (ValueError, AssertionError) as error:
+        raise Refusal(str(error) or f"{workload.name} rejects these parameters") from error
+
+
+def _unwrap(hint: Any) -> tuple[Any, bool, type | None]:
+    """The type of one item, whether None is allowed, and the sequence that holds the items."""
+    optional = False
+    if typing.get_origin(hint) in (typing.Union, types.UnionType):
+        members = [member for member in typing.get_args(hint) if member is not type(None)]
+        if len(members) == 1:
+            hint, optional = members[0], True
+    sequence = typing.get_origin(hint)
+    if sequence in (tuple, list) and len(set(typing.get_args(hint)) - {...}) == 1:
+        return typing.get_args(hint)[0], optional, sequence
+    return hint, optional, None
+
+
+def _describe_type(name: str, hint: Any) -> dict[str, Any]:
+    item, optional, sequence = _unwrap(hint)
+    choices: list[Any] = []
+    if typing.get_origin(item) is typing.Literal:
+        choices = list(typing.get_args(item))
+    elif isinstance(item, enum.EnumMeta):
+        choices = _plain(list(item))
+    if len({type(choice) for choice in choices}) == 1:
+        item = type(choices[0])
+    if item not in _KINDS:
+        raise Refusal(
+            f"parameter {name!r} has the type {hint}; use bool, int, float, str, Path, a Literal or an Enum, "
+            "a tuple or list of one of these, or any of them with `| None`"
+        )
+    return {"kind": _KINDS[item], "choices": choices, "optional": optional, "many": sequence is not None}
+
+
+def _restore(hint: Any, value: Any) -> Any:
+    if value is None:
+        return None
+    item, _, sequence = _unwrap(hint)
+    if sequence:
+        return sequence(_restore(item, each) for each in value)
+    if item is Path:
+        return Path(value).expanduser()
+    return item(value) if isinstance(item, enum.EnumMeta) else value
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {str(key): _plain(each) for key, each in value.items()}
+    if isinstance(value, (list, tuple, range)):
+        return [_plain(each) for each in value]
+    if isinstance(value, enum.Enum):
+        return value.value
+    return value if value is None or isinstance(value, (bool, int, float, str)) else str(value)

@@ -1,0 +1,137 @@
+"""One timed step, its stages, and what it leaves out."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from time import perf_counter_ns, process_time
+from typing import TYPE_CHECKING, Any, SupportsFloat
+
+from mlflow_bench.errors import Refusal
+from mlflow_bench.worker.names import check_stage, check_value
+
+if TYPE_CHECKING:
+    from mlflow_bench.worker.loop import Loop
+
+
+class Step:
+    """One pass of the loop body.
+
+    Attributes:
+        index: Counts from 0 through warm-up and measured steps. An extra pass for energy goes
+            through the measured indexes again, so `batches[step.index]` is always in range.
+        phase: `warmup`, `measured` or `energy`. Only measured steps reach the timings.
+        time_ms: The step's time, once it has ended.
+    """
+
+    def __init__(self, loop: Loop, index: int, phase: str) -> None:
+        self.index = index
+        self.phase = phase
+        self.time_ms: float | None = None
+        self._loop = loop
+        self._stages_ms: dict[str, float] = {}
+        self._values: dict[str, Any] = {}
+        self._samples: dict[str, list[Any]] = {}
+        self._untimed_ns = 0
+        self._untimed_cpu_s = 0.0
+        self._paused = False
+        self._start_cpu_s = process_time()
+        self._start_ns = perf_counter_ns()
+
+    @property
+    def measured(self) -> bool:
+        return self.phase == "measured"
+
+    @contextmanager
+    def stage(self, name: str, *, memory: bool = False) -> Iterator[None]:
+        """Time a part of the step as `<name>_ms`, waiting for the device at both ends.
+
+        A name used twice in a step adds up. `memory=True` also logs `<name>_peak_memory_mib`;
+        such stages must not be nested.
+        """
+        check_stage(name)
+        loop = self._loop
+        if memory:
+            with self.untimed():
+                loop.peaks.begin_stage(loop.device)
+        loop.device.synchronize()
+        start_ns = perf_counter_ns() - self._untimed_ns
+        yield
+        loop.synchronize()
+        elapsed_ms = (perf_counter_ns() - self._untimed_ns - start_ns) / 1e6
+        self._stages_ms[name] = self._stages_ms.get(name, 0.0) + elapsed_ms
+        if memory:
+            with self.untimed():
+                loop.peaks.end_stage(loop.device, name)
+
+    def record_stage(self, name: str, time_ms: float) -> None:
+        """Add a stage's time that something else took, such as a trainer's own timer."""
+        check_stage(name)
+        if not 0 <= time_ms < float("inf"):
+            raise Refusal(f"stage {name!r} cannot take {time_ms} ms; record a finite time of 0 or more")
+        self._stages_ms[name] = self._stages_ms.get(name, 0.0) + float(time_ms)
+
+    @contextmanager
+    def untimed(self) -> Iterator[None]:
+        """Leave a block out of the step's time, and out of any stage around it."""
+        if self._paused:
+            yield
+            return
+        self._loop.synchronize()
+        start_ns, start_cpu_s = perf_counter_ns(), process_time()
+        self._paused = True
+        try:
+            yield
+        finally:
+            self._loop.synchronize()
+            self._paused = False
+            self._untimed_cpu_s += process_time() - start_cpu_s
+            self._untimed_ns += perf_counter_ns() - start_ns
+
+    def log(self, **values: SupportsFloat) -> None:
+        """Log numbers as the series `step/<name>`. A tensor is read only after the clock has stopped.
+
+        `tokens`, `<stage>_tokens` and `flops` are this rank's work in this step, and give rates.
+        `loss` is checked for non-finite values and against the baseline's.
+        """
+        self._require_open()
+        self._values.update(values)
+
+    def observe(self, name: str, values: Iterable[SupportsFloat]) -> None:
+        """Add to a distribution with many values a step, which is logged as percentiles."""
+        self._require_open()
+        self._samples.setdefault(name, []).extend(values)
+
+    def end(self) -> None:
+        """Stop the clock. `Trial.steps` and `Trial.over` call it for you."""
+        self._loop.synchronize()
+        end_ns = perf_counter_ns()
+        cpu_s = process_time() - self._start_cpu_s - self._untimed_cpu_s
+        self._require_open()
+        self.time_ms = (end_ns - self._start_ns - self._untimed_ns) / 1e6
+        record: dict[str, Any] = {"time_ms": self.time_ms, "cpu_s": max(cpu_s, 0.0)}
+        if self._stages_ms:
+            record["stages"] = self._stages_ms
+        if self._values:
+            record["values"] = {name: number(name, value) for name, value in self._values.items()}
+        if self._samples:
+            record["samples"] = {name: [number(name, v) for v in values] for name, values in self._samples.items()}
+        for name in self._stages_ms:
+            if f"{name}_ms" in self._values:
+                raise Refusal(f"the value {name}_ms collides with the stage {name!r}; rename one of them")
+        self._values = {}
+        self._loop.ended(self, record)
+
+    def _require_open(self) -> None:
+        if self.time_ms is not None:
+            raise Refusal("this step has ended; log its values, and end it, once and inside the loop body")
+
+
+def number(name: str, value: Any) -> float:
+    check_value(name)
+    try:
+        if isinstance(value, (str, bytes)):
+            raise TypeError
+        return float(value.item() if hasattr(value, "item") else value)
+    except (TypeError, ValueError, RuntimeError):
+        raise Refusal(f"{name} must be one number, not {type(value).__name__} {str(value)[:60]!r}") from None

@@ -1,0 +1,153 @@
+"""What a workload's function is given."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NoReturn, TypeVar
+
+from mlflow_bench.errors import Refusal
+from mlflow_bench.worker import devices
+from mlflow_bench.worker.channel import Channel
+from mlflow_bench.worker.loop import Loop
+from mlflow_bench.worker.names import check_name, check_stage
+from mlflow_bench.worker.recorder import Recorder
+from mlflow_bench.worker.step import Step
+
+T = TypeVar("T")
+_END: Any = object()
+
+
+class Skipped(BaseException):
+    """Leaves the workload's function; a workload's `except Exception` must not catch it."""
+
+
+class Trial(Recorder):
+    """One variant of one case in one fresh process.
+
+    Attributes:
+        variant: The variant's name.
+        round: Counts from 0. Every round has the same seed.
+        rank, local_rank: This process's place among the ranks.
+        prepared: What the `prepare` hook shared with this variant.
+        folder: The case's scratch folder, as `Case.folder`.
+    """
+
+    def __init__(self, channel: Channel, job: Mapping[str, Any], rank: int, local_rank: int) -> None:
+        super().__init__(channel.emit, job["settings"], job["artifacts"])
+        self.variant: str = job["name"]
+        self.round: int = job["round"]
+        self.rank = rank
+        self.local_rank = local_rank
+        self.prepared: Mapping[str, Any] = job["prepared"]
+        self.folder = Path(job["folder"])
+        self._loop = Loop(channel, self.n_warmup, self.n_steps, self.world_size)
+
+    def use_torch(self, *, process_group: bool = True) -> Any:
+        """Apply `device`, `threads` and `seed` to torch, and return this rank's `torch.device`.
+
+        With several ranks it also joins the process group: NCCL on GPUs, gloo on CPUs.
+        """
+        import torch
+
+        device = torch.device(self.resolve_torch_device())
+        if device.type == "cuda":
+            device = torch.device("cuda", device.index + self.local_rank)
+            torch.cuda.set_device(device)
+            self._loop.pin(devices.TorchCuda(torch, [device.index]))
+        else:
+            self._loop.pin(devices.TorchMps(torch) if device.type == "mps" else devices.Device())
+        if self.threads:
+            torch.set_num_threads(self.threads)
+        torch.manual_seed(self.seed)
+        if process_group and self.world_size > 1 and not torch.distributed.is_initialized():
+            if device.type == "cuda":
+                torch.distributed.init_process_group("nccl", device_id=device)
+            else:
+                torch.distributed.init_process_group("gloo")
+        return device
+
+    def use_mlx(self) -> bool:
+        """Apply `device` and `seed` to MLX, and return whether it computes on a GPU."""
+        import mlx.core as mx
+
+        self._loop.pin(devices.select_mlx(self.device))
+        mx.random.seed(self.seed)
+        return self._loop.device.name != "cpu"
+
+    def use_external_gpus(self, names_by_uuid: Mapping[str, str]) -> None:
+        """Say that child processes compute on these NVIDIA cards. Memory then comes from NVML."""
+        self._loop.pin(devices.ExternalGpus(dict(names_by_uuid)))
+
+    def steps(self) -> Iterator[Step]:
+        """Warm-up steps, measured steps, then any extra ones for energy. The loop body is what is timed."""
+        while self.more():
+            step = self.begin_step()
+            yield step
+            step.end()
+
+    def over(self, batches: Iterable[T]) -> Iterator[tuple[Step, T]]:
+        """As `steps`, with a batch for each. Getting the batch is the stage `fetch`."""
+        source = iter(batches)
+        while self.more():
+            step = self.begin_step()
+            with step.stage("fetch"):
+                batch = next(source, _END)
+                if batch is _END and step.phase == "energy":
+                    source = iter(batches)
+                    batch = next(source, _END)
+            if batch is _END:
+                if step.phase == "energy":
+                    self._loop.abandon_extra_pass()
+                    return
+                raise Refusal(
+                    f"the data ended after {step.index} batches, and {self.n_warmup} warm-up + {self.n_steps} "
+                    "measured steps need one each; give more data, or lower steps"
+                )
+            yield step, batch
+            step.end()
+
+    def more(self) -> bool:
+        """Whether another step is wanted. With an energy sensor that can be so after the measured ones."""
+        return self._loop.more()
+
+    def begin_step(self) -> Step:
+        """Wait for this trial's turn, then start the clock. End the step with `Step.end`."""
+        return self._loop.begin()
+
+    def repeat(self, stage: str, work: Callable[[], object], *, minus: str | None = None) -> None:
+        """After the steps, loop `work` alone to get a stage's energy. With no sensor it is never called.
+
+        A stage that cannot run alone (backward) runs with one that can (forward), named as `minus`.
+        The stage `step` is the whole step, for a loop whose untimed work would count otherwise.
+        """
+        if stage != "step":
+            check_stage(stage)
+        self._loop.repeat(stage, work, minus)
+
+    def output(self, name: str, values: Sequence[Any], *, tolerance: float | None = None) -> None:
+        """Record what was computed, to be checked against the baseline: numbers, or rows of numbers.
+
+        Without a `tolerance` (relative) they must be equal, as token ids are.
+        """
+        check_name(name)
+        listed = values.tolist() if hasattr(values, "tolist") else list(values)
+        rows = listed if listed and isinstance(listed[0], (list, tuple)) else [listed]
+        self._emit("output", name=name, rows=[[float(value) for value in row] for row in rows], tolerance=tolerance)
+
+    def loss_tolerance(self, tolerance: float) -> None:
+        """How far, relatively, the logged loss may be from the baseline's. The default is 1e-3."""
+        self._emit("loss_tolerance", tolerance=float(tolerance))
+
+    def table(self, name: str, rows: Iterable[Mapping[str, Any]]) -> None:
+        """Attach rows of text and numbers to the variant's run. The first round's are kept."""
+        check_name(name)
+        self._emit("table", name=name, rows=json.loads(json.dumps([dict(row) for row in rows], default=str)))
+
+    def skip(self, reason: str) -> NoReturn:
+        """End this trial, and list its variant as skipped."""
+        raise Skipped(reason)
+
+    def _synchronize(self) -> None:
+        self._loop.synchronize()

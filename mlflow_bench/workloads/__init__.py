@@ -1,0 +1,1 @@
+"""The built-in workloads. They use only the public API."""

@@ -1,0 +1,1 @@
+"""What several built-in workloads need: models, text and framework set-up."""

@@ -1,0 +1,87 @@
+"""Runs the real command in a scratch folder, as a user would."""
+
+import json
+import os
+import subprocess
+import sys
+import textwrap
+from dataclasses import dataclass
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+
+
+@dataclass
+class Outcome:
+    code: int
+    text: str
+    result: dict | None
+
+    def variant(self, name, **case):
+        [found] = [v for v in self.result["variants"] if v["name"] == name and case.items() <= v["case"].items()]
+        return found
+
+    def metrics(self, name, **case):
+        return self.variant(name, **case)["metrics"]
+
+    def comparison(self, metric, candidate=None, **case):
+        [found] = [
+            c
+            for c in self.result["comparisons"]
+            if c["metric"] == metric and candidate in (None, c["candidate"]) and case.items() <= c["case"].items()
+        ]
+        return found
+
+
+class Bench:
+    def __init__(self, folder):
+        self.folder = folder
+        self.uri = f"sqlite:///{folder}/mlflow.db"
+        self.env = {name: value for name, value in os.environ.items() if not name.startswith("MLFLOW_")}
+        self.env |= {
+            "MLFLOW_BENCH_HOME": str(folder / "home"),
+            "MLFLOW_DISABLE_TELEMETRY": "true",
+            "COLUMNS": "200",
+        }
+
+    def write(self, name, text):
+        path = self.folder / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(textwrap.dedent(text))
+        return path
+
+    def start(self, *args, env=None):
+        return subprocess.Popen(
+            [sys.executable, "-m", "mlflow_bench", *map(str, args)],
+            cwd=self.folder,
+            env=self.env | (env or {}),
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            start_new_session=True,
+        )
+
+    def command(self, *args, env=None, code=0):
+        """Any command. It must exit with `code`, and a refusal must show no traceback."""
+        with self.start(*args, env=env) as process:
+            try:
+                text = process.communicate()[0]
+            finally:
+                process.kill()
+        assert process.returncode == code, text
+        assert code != 2 or "Traceback" not in text, text
+        return Outcome(code, text, None)
+
+    def run(self, target, *args, env=None, code=0, track=False):
+        """`run`, with its result file. Only `track=True` pays for importing MLflow."""
+        output = self.folder / "result.json"
+        output.unlink(missing_ok=True)
+        offline = [] if track else ["--offline=true"]
+        outcome = self.command("run", target, f"--output={output}", *offline, *args, env=env, code=code)
+        outcome.result = json.loads(output.read_text()) if output.exists() else None
+        return outcome
+
+    def client(self):
+        from mlflow import MlflowClient
+
+        return MlflowClient(self.uri)
