@@ -1,0 +1,136 @@
+"""Starting MLX with a fast BLAS. Run as a module, it prints which BLAS MLX gets.
+
+On Linux, MLX's wheel bundles the reference BLAS, which is some 60 times slower than NumPy's. A library
+that exports `cblas_sgemm` takes its place if it is loaded globally before MLX is imported.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import hashlib
+import importlib.util
+import os
+import platform
+import shutil
+import subprocess
+import sys
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from mlflow_bench import Trial
+
+_SOURCE = Path(__file__).with_name("blas_forwarder.c")
+_BUNDLED = "MLX's reference BLAS"
+
+
+@dataclass(frozen=True)
+class Blas:
+    """Attributes:
+    name: What computes MLX's float32 products on the CPU.
+    problem: Why that is slow, and the fix. None where it is fast.
+    """
+
+    name: str
+    problem: str | None = None
+
+
+class _Unavailable(Exception):
+    pass
+
+
+def start_mlx(trial: Trial) -> bool:
+    """Call it before importing MLX. It applies the trial's settings, and returns whether MLX is on a GPU."""
+    blas = load_blas()
+    on_gpu = trial.use_mlx()
+    if not on_gpu:
+        trial.effective(mlx_blas=blas.name)
+        if blas.problem:
+            trial.warn(f"MLX's matrix products are many times slower than they could be: {blas.problem}")
+    return on_gpu
+
+
+@functools.cache
+def load_blas() -> Blas:
+    """Load the fastest BLAS to be had, then import MLX."""
+    if sys.platform != "linux":
+        return Blas("Accelerate" if sys.platform == "darwin" else "MLX's own")
+    if "mlx.core" in sys.modules:
+        return Blas(_BUNDLED, "MLX was imported before its BLAS was chosen; call start_mlx first")
+    try:
+        return _forward_to_numpy()
+    except _Unavailable as reason:
+        try:
+            system = ctypes.CDLL("libopenblas.so.0", ctypes.RTLD_GLOBAL)
+        except OSError:
+            return Blas(_BUNDLED, f"{reason}, or install OpenBLAS (Debian and Ubuntu: libopenblas0)")
+        return Blas(f"{_version(system, 'openblas_get_config')} (system)")
+
+
+def _forward_to_numpy() -> Blas:
+    import numpy
+
+    libraries = sorted((Path(numpy.__file__).parents[1] / "numpy.libs").glob("libscipy_openblas64_*.so"))
+    if not libraries:
+        raise _Unavailable("this NumPy brings no OpenBLAS; run `pip install --force-reinstall 'numpy>=2'`")
+    try:
+        openblas = ctypes.CDLL(str(libraries[0]))
+        targets = {name: openblas[f"scipy_cblas_{name}64_"] for name in ("sgemm", "dgemm")}
+        forwarder = ctypes.CDLL(str(_build_forwarder()), ctypes.RTLD_GLOBAL)
+    except (OSError, AttributeError) as error:
+        raise _Unavailable(f"{error}; set MLFLOW_BENCH_HOME to a folder that can hold programs") from None
+    for name, target in targets.items():
+        ctypes.c_void_p.in_dll(forwarder, f"forward_{name}").value = ctypes.cast(target, ctypes.c_void_p).value
+
+    import mlx.core as mx
+
+    square = mx.array(numpy.ones((8, 8), numpy.float32))
+    mx.eval(mx.matmul(square, square, stream=mx.cpu))
+    if not ctypes.c_int.in_dll(forwarder, "forward_used").value:
+        return Blas(
+            "MLX's own", "this build of MLX keeps to a BLAS of its own; if that is slow, use the mlx[cpu] wheel"
+        )
+    return Blas(f"{_version(openblas, 'scipy_openblas_get_config64_')} (NumPy's)")
+
+
+def _build_forwarder() -> Path:
+    cache = Path(os.environ.get("MLFLOW_BENCH_HOME") or "~/.mlflow-bench").expanduser().absolute() / "cache"
+    # A home folder may be shared by machines of several kinds.
+    library = cache / f"mlx-forwarder-{platform.machine()}-{hashlib.sha256(_SOURCE.read_bytes()).hexdigest()[:12]}.so"
+    if library.exists():
+        return library
+    compiler = next(filter(None, map(shutil.which, ("cc", "gcc", "clang", "g++", "c++"))), None)
+    if compiler is None:
+        raise _Unavailable("there is no C compiler; install gcc")
+    cache.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=cache) as scratch:
+        built = Path(scratch) / library.name
+        command = [compiler, "-x", "c", "-O2", "-shared", "-fPIC", "-nostdlib", "-o", str(built), str(_SOURCE)]
+        result = subprocess.run(command, capture_output=True, text=True, errors="replace")
+        if result.returncode:
+            reason = result.stderr.strip().partition("\n")[0]
+            raise _Unavailable(f"{compiler} cannot build {_SOURCE.name} ({reason}); mend the compiler")
+        built.replace(library)
+    return library
+
+
+def _version(library: ctypes.CDLL, function: str) -> str:
+    describe = library[function]
+    describe.restype = ctypes.c_char_p
+    return " ".join(describe().decode().split()[:2])
+
+
+def main() -> None:
+    if importlib.util.find_spec("mlx") is None:
+        print("MLX is not installed; run `pip install 'mlflow-bench[mlx-cce]'`")
+    elif (blas := load_blas()).problem:
+        print(f"MLX is slow on the CPU, with {blas.name}: {blas.problem}")
+    else:
+        print(f"MLX's BLAS on the CPU is {blas.name}")
+
+
+if __name__ == "__main__":
+    main()

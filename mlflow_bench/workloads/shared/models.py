@@ -1,0 +1,145 @@
+"""Getting a model's files, from the Hugging Face hub or a folder, without importing a framework."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from mlflow_bench import Refusal
+
+_SMALL_FILES = ["*.json", "*.txt", "*.model", "*.tiktoken", "*.jinja", "*.py"]
+# The first kind that a repository has is taken; many hold the same weights in several.
+_WEIGHT_FILES = (["model*.safetensors"], ["pytorch_model*.bin"])
+_SAMPLE_BYTES = 1 << 20
+_SAMPLES = 16
+
+
+@dataclass(frozen=True)
+class ModelFiles:
+    """Attributes:
+    path: A folder on this machine.
+    revision: The hub's commit, or a digest of a folder's files.
+    config: The contents of `config.json`.
+    """
+
+    path: str
+    revision: str
+    config: dict[str, Any]
+
+
+def fetch_model(
+    name: str, *, revision: str | None = None, cache_dir: str | None = None, weights: bool = True
+) -> ModelFiles:
+    """Download a hub model unless it is cached, or look at a folder. `weights=False` leaves out the weights."""
+    if not name.strip():
+        raise Refusal("the model's name is empty; give a hub id such as owner/name, or a folder")
+    folder = Path(name).expanduser()
+    if folder.is_dir():
+        if revision:
+            raise Refusal(f"the model {name} is a folder, which has no revision {revision!r}; leave the revision out")
+        folder = folder.resolve()
+        config, found = _read_config(name, folder), _digest(folder, weights)
+    elif folder.exists():
+        raise Refusal(f"the model {name} is a file; give the folder that holds config.json")
+    elif name.startswith(("/", ".", "~")) or name.count("/") > 1:
+        raise Refusal(f"the model folder {folder.absolute()} does not exist; give a folder, or a hub id as owner/name")
+    else:
+        folder = _download(name, revision or None, cache_dir or None, weights)
+        config, found = _read_config(name, folder), folder.name
+    if weights and not any(_has(folder, patterns) for patterns in _WEIGHT_FILES):
+        raise Refusal(f"the model {name} has no weights (model*.safetensors); choose a full checkpoint")
+    return ModelFiles(str(folder), found, config)
+
+
+def _download(name: str, revision: str | None, cache_dir: str | None, weights: bool) -> Path:
+    from huggingface_hub import snapshot_download
+
+    cache = str(Path(cache_dir).expanduser()) if cache_dir else None
+    for patterns in _WEIGHT_FILES if weights else ([],):
+        try:
+            path = snapshot_download(name, revision=revision, cache_dir=cache, allow_patterns=_SMALL_FILES + patterns)
+        except Exception as error:
+            raise Refusal(hub_failure("model", name, error)) from None
+        if not weights or _has(Path(path), patterns):
+            break
+    return Path(path).absolute()
+
+
+def hub_failure(kind: str, name: str, error: BaseException) -> str:
+    """Why a model or dataset could not be had, and the fix."""
+    from huggingface_hub import errors
+
+    # The hub's client wraps the telling error in "not in the cache".
+    chain = [error]
+    while (cause := chain[-1].__cause__ or chain[-1].__context__) is not None and cause not in chain:
+        chain.append(cause)
+
+    def caused_by(*kinds: type) -> bool:
+        return any(isinstance(each, kinds) for each in chain)
+
+    statuses = {getattr(getattr(each, "response", None), "status_code", None) for each in chain}
+    if caused_by(errors.GatedRepoError):
+        return (
+            f"the {kind} {name} is gated; accept its terms on its Hugging Face page, "
+            "then run `hf auth login` or set HF_TOKEN"
+        )
+    if caused_by(errors.RevisionNotFoundError):
+        return f"the {kind} {name} has no such revision; give one of its branches, tags or commits"
+    if caused_by(errors.HFValidationError):
+        return f"the {kind} {name!r} is neither a path that exists nor a hub id such as owner/name"
+    if caused_by(errors.RepositoryNotFoundError) or statuses & {401, 404}:
+        return (
+            f"the {kind} {name} was not found on the hub, nor as a path; check its spelling, "
+            "and if it is private run `hf auth login` or set HF_TOKEN"
+        )
+    if 403 in statuses:
+        return f"the hub refused access to the {kind} {name} (403); check its spelling, your HF_TOKEN and any mirror"
+    if caused_by(errors.OfflineModeIsEnabled) or _offline():
+        return f"the {kind} {name} is not cached and HF_HUB_OFFLINE is set; unset it, or give a local path"
+    if isinstance(error, OSError) and error.filename:
+        return f"cannot store the {kind} {name} at {error.filename}: {error.strerror}; choose another cache folder"
+    # The error's own text can hold a signed or credentialed address.
+    reason = next((f"HTTP {status}" for status in statuses if status), type(chain[-1]).__name__)
+    return (
+        f"the {kind} {name} is not cached and the hub cannot be reached ({reason}); "
+        "check the network and HF_ENDPOINT, or give a local path"
+    )
+
+
+def _offline() -> bool:
+    from huggingface_hub import constants
+
+    return bool(constants.HF_HUB_OFFLINE)
+
+
+def _has(folder: Path, patterns: list[str]) -> bool:
+    return any(next(folder.glob(pattern), None) for pattern in patterns)
+
+
+def _read_config(name: str, folder: Path) -> dict[str, Any]:
+    try:
+        config = json.loads((folder / "config.json").read_bytes())
+    except FileNotFoundError:
+        raise Refusal(f"the model {name} has no config.json; choose a transformers or MLX checkpoint") from None
+    except (OSError, ValueError) as error:
+        raise Refusal(f"cannot read config.json of the model {name}: {error}") from None
+    if not isinstance(config, dict):
+        raise Refusal(f"config.json of the model {name} must hold a JSON object")
+    return config
+
+
+def _digest(folder: Path, weights: bool) -> str:
+    """Large files are sampled: reading tens of gigabytes would delay every benchmark."""
+    patterns = _SMALL_FILES + ([pattern for kind in _WEIGHT_FILES for pattern in kind] if weights else [])
+    digest = hashlib.sha256()
+    for path in sorted({path for pattern in patterns for path in folder.glob(pattern) if path.is_file()}):
+        size = path.stat().st_size
+        digest.update(f"{path.name}\0{size}\0".encode())
+        with path.open("rb") as file:
+            for offset in range(0, size, max(_SAMPLE_BYTES, size // _SAMPLES)):
+                file.seek(offset)
+                digest.update(file.read(_SAMPLE_BYTES))
+    return f"sha256:{digest.hexdigest()[:32]}"
