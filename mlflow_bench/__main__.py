@@ -1,0 +1,3 @@
+from mlflow_bench.cli import main
+
+main()

@@ -1,0 +1,70 @@
+"""Refusals that need the whole plan."""
+
+import os
+import sys
+from contextlib import ExitStack
+from pathlib import Path
+
+from mlflow_bench.errors import Refusal
+from mlflow_bench.plan.inspector import Inspector
+from mlflow_bench.plan.model import Plan
+
+MIN_HISTORY = 3
+
+
+def check_settings(plan: Plan) -> None:
+    settings = plan.settings
+    several_ranks = settings.nnodes > 1 or any(v.settings.nproc > 1 for case in plan.cases for v in case.variants)
+    if several_ranks and not plan.workload.distributed:
+        raise Refusal(
+            f"{plan.workload.name} runs on one rank only; leave out nproc and nnodes "
+            "(a workload that can run on several says @workload(distributed=True))"
+        )
+    if several_ranks and settings.schedule == "lockstep":
+        raise Refusal("schedule=lockstep cannot run several ranks; use schedule=sequential")
+    if settings.node_rank >= settings.nnodes:
+        raise Refusal(f"node_rank={settings.node_rank} needs more nodes than nnodes={settings.nnodes}; it counts from 0")
+    if settings.nnodes > 1 and not settings.master_addr:
+        raise Refusal("several nodes need master_addr, the address of node 0")
+    _check_gate(plan)
+    if settings.output:
+        _check_output(Path(settings.output).expanduser().absolute())
+
+
+def check_with_workload(plan: Plan, inspector: Inspector) -> None:
+    """Let the config refuse values, and look for the backend under each interpreter."""
+    workload = plan.workload
+    for case in plan.cases:
+        for variant in case.variants:
+            try:
+                inspector.check(workload.target, variant.params)
+            except Refusal as refusal:
+                raise Refusal(f"{case.label}: {refusal}" if case.label else str(refusal)) from None
+    for python in {v.settings.python or sys.executable for case in plan.cases for v in case.variants}:
+        with ExitStack() as stack:
+            there = inspector if python == inspector.python else stack.enter_context(Inspector(python))
+            if missing := there.missing(workload.requires):
+                fix = workload.install or f"pip install {' '.join(missing)}"
+                raise Refusal(f"{workload.name} needs {', '.join(missing)}, which {python} lacks; install with: {fix}")
+
+
+def _check_gate(plan: Plan) -> None:
+    settings = plan.settings
+    if not plan.gates:
+        if settings.gate_history or settings.gate_inconclusive:
+            raise Refusal("gate_history and gate_inconclusive need a gate; add one, such as --gate step_ms:5%")
+    elif settings.gate_history:
+        if settings.gate_history < MIN_HISTORY:
+            raise Refusal(f"gate_history must be at least {MIN_HISTORY}: fewer runs say too little about the drift")
+        if settings.offline:
+            raise Refusal("gate_history reads earlier runs from MLflow; leave out offline")
+    elif len(plan.cases[0].variants) < 2:
+        raise Refusal("a gate needs something to compare with; give two variants, or --gate_history 10")
+    elif settings.rounds < 2:
+        raise Refusal("a gate cannot be judged on one round; use rounds=4 or more")
+
+
+def _check_output(path: Path) -> None:
+    existing = next(each for each in (path, *path.parents) if os.path.exists(each))
+    if not os.access(existing, os.W_OK) or (existing != path and not existing.is_dir()):
+        raise Refusal(f"cannot write the result to {path}: {existing} is not a writable folder; choose another output")

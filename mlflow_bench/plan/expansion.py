@@ -1,0 +1,148 @@
+"""Making cases from `cases` and `matrix`, and variants from `variants` and `vary`."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import product
+from typing import Any
+
+from mlflow_bench.errors import Refusal, suggest
+from mlflow_bench.keys import case_label, spell
+from mlflow_bench.plan.model import MAX_VARIANT_RUNS, WorkloadSpec
+from mlflow_bench.plan.options import Given, Options, axes, from_code, items, normalize
+from mlflow_bench.plan.values import coerce
+from mlflow_bench.plan.vocabulary import Vocabulary
+
+_LONGEST_NAME = 200
+Axes = dict[str, list[Any]]
+
+
+@dataclass(frozen=True)
+class Overrides:
+    """A case or a variant: its name, and what it sets."""
+
+    name: str
+    values: dict[str, Any]
+
+
+def check_size(count: int) -> None:
+    if count > MAX_VARIANT_RUNS:
+        raise Refusal(f"this makes {count:,} runs (cases x variants), and the limit is {MAX_VARIANT_RUNS:,}; split it")
+
+
+def read_axes(words: Vocabulary, given: Given | None, setting: str) -> Axes:
+    listed = words.rename(axes(given, setting)) if given else {}
+    return {name: _axis(words, name, each) for name, each in listed.items()}
+
+
+def make_cases(workload: WorkloadSpec, words: Vocabulary, layers: Sequence[Options], vary: Axes) -> list[Overrides]:
+    """Listed cases times the matrix. `layers` are in order of precedence, lowest first."""
+    listed = _listed_cases(words, last(layers, "cases"))
+    own = {name: _axis(words, name, from_code(values, workload.name)) for name, values in workload.matrix.items()}
+    matrix: Axes = {}
+    for layer in layers:
+        for name in own.keys() & layer.keys():
+            own[name] = _axis(words, name, layer[name])
+            matrix.pop(name, None)
+        if "matrix" in layer:
+            matrix = read_axes(words, layer["matrix"], "matrix")
+    for name in matrix:
+        if name in vary or any(name in case.values for case in listed):
+            other = "vary" if name in vary else "a listed case"
+            raise Refusal(f"{name} is set by both matrix and {other}; keep it in one")
+    taken = {*vary, *(name for name in own if all(name in case.values for case in listed))}
+    matrix = {name: values for name, values in own.items() if name not in taken} | matrix
+    cases: dict[str, Overrides] = {}
+    for case, point in product(listed, _points(matrix)):
+        point = {name: value for name, value in point.items() if name not in case.values}
+        label = ", ".join(filter(None, [case.name or case_label(case.values), case_label(point)]))
+        cases[label] = Overrides(label, case.values | point)
+    return list(cases.values())
+
+
+def make_variants(
+    workload: WorkloadSpec, words: Vocabulary, layers: Sequence[Options], vary: Axes
+) -> tuple[list[Overrides], bool]:
+    """Named variants times `vary`, and whether the user asked for them."""
+    defined = {
+        name: words.overrides(from_code(values, f"{workload.name}'s variant {name!r}"), "a variant")
+        for name, values in workload.variants.items()
+    }
+    chosen: list[str] = []
+    for layer in layers:
+        given = layer.get("variants")
+        if given and isinstance(given.value, dict):
+            for name, each in given.value.items():
+                defined[name] = defined.get(name, {}) | words.overrides(each, f"variant {name!r}")
+            chosen = list(given.value)
+        elif given:
+            chosen = [_find_variant(each.value, each, list(defined)) for each in items(given, "variants")]
+            _refuse_repeats(chosen, given, "variants")
+        for key, each in layer.items():
+            variant, dot, name = key.rpartition(".")
+            if dot:
+                found = _find_variant(variant, each, list(defined))
+                defined[found] = defined[found] | words.overrides(Given({name: each}), "a variant")
+    named = bool(chosen or vary)
+    bases = [Overrides(name, defined[name]) for name in (chosen if named else defined)]
+    for base in bases:
+        if not base.name.strip() or len(base.name) > _LONGEST_NAME or not base.name.isprintable():
+            raise Refusal(f"the variant name {base.name!r} must be 1 to {_LONGEST_NAME} printable characters")
+        if both := base.values.keys() & vary.keys():
+            raise Refusal(f"{min(both)} is set by both vary and the variant {base.name!r}; keep it in one")
+    variants = [
+        Overrides(", ".join(filter(None, [base.name, case_label(point)])) or "default", base.values | point)
+        for base, point in product(bases or [Overrides("", {})], _points(vary))
+    ]
+    return variants, named
+
+
+def last(layers: Sequence[Options], name: str) -> Given | None:
+    return next((layer[name] for layer in reversed(layers) if name in layer), None)
+
+
+def _axis(words: Vocabulary, name: str, given: Given) -> list[Any]:
+    parameter = words.trial_parameter(name, given)
+    values = [coerce(parameter, each) for each in items(given, name)]
+    _refuse_repeats([spell(value) for value in values], given, name)
+    return values
+
+
+def _points(matrix: Axes) -> list[dict[str, Any]]:
+    check_size(math.prod(map(len, matrix.values())))
+    return [dict(zip(matrix, point, strict=True)) for point in product(*matrix.values())]
+
+
+def _listed_cases(words: Vocabulary, given: Given | None) -> list[Overrides]:
+    if given is None:
+        return [Overrides("", {})]
+    if not isinstance(given.value, list) or not given.value:
+        raise given.refuse("cases must be a list of mappings, in a suite file")
+    check_size(len(given.value))
+    cases = []
+    for each in given.value:
+        label = ""
+        if isinstance(each.value, dict) and not words.knows("name"):
+            label = next((spell(v.value) for name, v in each.value.items() if normalize(name) == "name"), "")
+            each = Given({name: v for name, v in each.value.items() if normalize(name) != "name"}, each.where)
+        cases.append(Overrides(label, words.overrides(each, "a case")))
+    _refuse_repeats([case_label(dict(sorted(case.values.items()))) for case in cases], given, "cases")
+    _refuse_repeats([case.name for case in cases if case.name], given, "cases")
+    return cases
+
+
+def _find_variant(name: Any, given: Given, defined: list[str]) -> str:
+    if not isinstance(name, str):
+        raise given.refuse("variants must be a list of names, or a mapping of names to overrides")
+    matches = [name] if name in defined else [each for each in defined if normalize(each) == normalize(name)]
+    if not matches:
+        raise given.refuse(f"unknown variant {name!r}; {suggest(name, defined)}")
+    return matches[0]
+
+
+def _refuse_repeats(values: list[str], given: Given, name: str) -> None:
+    seen = set()
+    for value in values:
+        if value in seen:
+            raise given.refuse(f"{name} has {value!r} twice; remove one")
+        seen.add(value)

@@ -1,0 +1,107 @@
+"""A validated plan: everything that a benchmark will run."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from mlflow_bench.worker.definition import param
+
+MAX_STEPS = 1_000_000
+MAX_VARIANT_RUNS = 1_000
+
+
+@dataclass(frozen=True)
+class TrialSettings:
+    """Settings that may differ between cases and variants."""
+
+    steps: int = param(20, "measured steps per trial", minimum=1, maximum=MAX_STEPS)
+    warmup: int = param(3, "warm-up steps per trial, left out of every figure", minimum=0, maximum=MAX_STEPS)
+    seed: int = param(0, "seeds Python and the framework", minimum=0, maximum=2**32 - 1)
+    device: str = param("auto", "auto, cpu, gpu, cuda, cuda:N or mps")
+    threads: int = param(0, "CPU threads per rank; 0 is the framework's default", minimum=0, maximum=4096)
+    nproc: int = param(1, "ranks on this node, under torchrun", minimum=1, maximum=256)
+    python: str | None = param(None, "the interpreter of a trial; by default this one", fingerprint=False)
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Settings of the whole benchmark."""
+
+    rounds: int = param(6, "trials per variant; a verdict needs 2 or more", minimum=1, maximum=1000)
+    schedule: Literal["auto", "sequential", "lockstep"] = param("auto", "how a round's trials take turns")
+    sensors: str = param("auto", "energy sensors: auto, none, or a list such as nvml:0,rapl")
+    energy_window: float = param(5.0, "seconds of sustained work behind an energy figure", minimum=0.5, maximum=3600)
+    watts_per_core: float | None = param(None, "gives an estimate of energy from CPU time", minimum=0.001, maximum=1000)
+    timeout: float = param(1800.0, "seconds without progress after which a trial is ended", minimum=0.1)
+    margin: str = param("2%", "the band within which variants are the same")
+    gate: str | None = param(None, "exit 3 if confidently worse, as step_ms:5%,peak_memory_mib:2%")
+    gate_inconclusive: bool = param(False, "a gate also fails when it cannot rule a regression out")
+    gate_history: int = param(0, "also gate against this many earlier comparable runs", minimum=0, maximum=1000)
+    output: str | None = param(None, "also write the result file here (a file or a folder)")
+    run_name: str | None = param(None, "the name of the parent run")
+    offline: bool = param(False, "log nothing to MLflow; `import` can do that later")
+    nnodes: int = param(1, "nodes; run the same command on each", minimum=1, maximum=1024)
+    node_rank: int = param(0, "this node's place; node 0 logs the result", minimum=0)
+    master_addr: str | None = param(None, "the address of node 0")
+    master_port: int = param(29500, "torchrun's port on node 0; the next one is used too", minimum=1024, maximum=65534)
+
+
+@dataclass(frozen=True)
+class Parameter:
+    name: str
+    kind: str
+    default: Any
+    required: bool
+    choices: list[Any]
+    optional: bool
+    many: bool
+    help: str = ""
+    minimum: float | None = None
+    maximum: float | None = None
+    fingerprint: bool = True
+
+
+@dataclass(frozen=True)
+class WorkloadSpec:
+    """A workload as its worker described it."""
+
+    target: str
+    name: str
+    summary: str
+    file: str
+    parameters: dict[str, Parameter]
+    variants: dict[str, dict[str, Any]]
+    matrix: dict[str, list[Any]]
+    settings: dict[str, Any]
+    prepares: bool
+    requires: list[str]
+    install: str
+    aliases: dict[str, str]
+    passthrough: str | None
+    distributed: bool
+
+
+@dataclass(frozen=True)
+class VariantPlan:
+    id: int
+    name: str
+    named: bool
+    params: dict[str, Any]
+    settings: TrialSettings
+
+
+@dataclass(frozen=True)
+class CasePlan:
+    label: str
+    values: dict[str, Any]
+    variants: tuple[VariantPlan, ...]
+
+
+@dataclass(frozen=True)
+class Plan:
+    workload: WorkloadSpec
+    cases: tuple[CasePlan, ...]
+    settings: Settings
+    margin: float
+    gates: dict[str, float]
+    arguments: tuple[str, ...]
+    warnings: list[str] = field(default_factory=list)

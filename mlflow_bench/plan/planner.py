@@ -1,0 +1,162 @@
+"""From a command line to a plan. Everything that can be refused without a framework is refused here."""
+
+import re
+import shlex
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from mlflow_bench import redaction
+from mlflow_bench.errors import Refusal
+from mlflow_bench.keys import spell
+from mlflow_bench.plan import checks, targets, values
+from mlflow_bench.plan.expansion import Overrides, check_size, last, make_cases, make_variants, read_axes
+from mlflow_bench.plan.inspector import ImportFailure, Inspector, find_interpreter
+from mlflow_bench.plan.model import CasePlan, Plan, Settings, TrialSettings, VariantPlan, WorkloadSpec
+from mlflow_bench.plan.options import Given, Options, axes, from_code, items, parse_arguments
+from mlflow_bench.plan.suite import read_suite
+from mlflow_bench.plan.vocabulary import SETTINGS, STRUCTURE, TRIAL_SETTINGS, Vocabulary
+
+
+def plan_from_arguments(arguments: Sequence[str]) -> Plan:
+    """`arguments` are those of `mlflow-bench run`: a target, then options."""
+    command_line, passed_through = parse_arguments(arguments[1:])
+    suite: Options = {}
+    if targets.is_suite(arguments[0]):
+        path = Path(arguments[0]).expanduser()
+        named, suite = read_suite(path)
+        target = targets.resolve(named, path.parent)
+    else:
+        target = targets.resolve(Given(arguments[0]), Path())
+    with ExitStack() as stack:
+        inspector, workload = _inspect(stack, target, [suite, command_line])
+        words = Vocabulary(workload)
+        if passed_through:
+            _pass_through(workload, command_line, passed_through)
+        defaults = words.rename(from_code(workload.settings, f"{workload.name}'s defaults").value)
+        layers = [defaults, *(_translate(inspector, target, words, layer) for layer in (suite, command_line))]
+        plan = _assemble(workload, words, layers, tuple(arguments))
+        checks.check_settings(plan)
+        checks.check_with_workload(plan, inspector)
+    return plan
+
+
+def _inspect(stack: ExitStack, target: str, layers: list[Options]) -> tuple[Inspector, WorkloadSpec]:
+    """A file that imports its framework at the top may load only under the trials' interpreter."""
+    inspector = stack.enter_context(Inspector())
+    try:
+        return inspector, inspector.describe(target)
+    except ImportFailure:
+        python = _find_python(Given(layers[0] | layers[1]))
+        if python is None:
+            raise
+    inspector = stack.enter_context(Inspector(find_interpreter(python)))
+    return inspector, inspector.describe(target)
+
+
+def _find_python(given: Given) -> str | None:
+    """The first interpreter that is named anywhere in the options."""
+    if isinstance(given.value, list):
+        return next(filter(None, map(_find_python, given.value)), None)
+    for name, each in given.value.items() if isinstance(given.value, dict) else ():
+        if name.rpartition(".")[2] == "python" and each.value:
+            return str(items(each, name)[0].value)
+        if found := _find_python(Given(axes(each, name)) if name in ("vary", "matrix") else each):
+            return found
+    return None
+
+
+def _pass_through(workload: WorkloadSpec, options: Options, flags: list[str]) -> None:
+    if workload.passthrough is None:
+        raise Refusal(f"{workload.name} passes nothing through; remove `--`, and give parameters as --name value")
+    earlier = options.get(workload.passthrough, Given("")).value
+    options[workload.passthrough] = Given(f"{earlier} {shlex.join(flags)}".strip())
+
+
+def _translate(inspector: Inspector, target: str, words: Vocabulary, options: Options) -> Options:
+    """The options under their canonical names, as the workload rewrote them."""
+    options = words.rename(options)
+    texts = {name: given.value for name, given in options.items() if isinstance(given.value, str)}
+    if not texts:
+        return options
+    where = next(iter(options.values())).where.partition(", line")[0]
+    try:
+        rewritten = inspector.translate(target, texts)
+    except Refusal as refusal:
+        raise Given(None, where).refuse(str(refusal)) from None
+    kept = {name: given for name, given in options.items() if name not in texts or rewritten.get(name) == given.value}
+    return kept | words.rename({name: Given(text, where) for name, text in rewritten.items() if texts.get(name) != text})
+
+
+def _assemble(workload: WorkloadSpec, words: Vocabulary, layers: list[Options], arguments: tuple[str, ...]) -> Plan:
+    base = {
+        name: values.coerce(each, from_code(each.default, f"{workload.name}'s defaults"))
+        if each.default is not None and (each.kind != "str" or each.many)
+        else each.default
+        for name, each in words.per_trial.items()
+        if not each.required
+    }
+    whole: dict[str, Any] = {}
+    for layer in layers:
+        for name, given in layer.items():
+            if name in SETTINGS:
+                whole[name] = values.coerce(SETTINGS[name], given)
+            elif name in words.per_trial:
+                if name not in workload.matrix:
+                    base[name] = values.coerce(words.per_trial[name], given)
+            elif name not in STRUCTURE and "." not in name:
+                raise words.unknown(name, given)
+    vary = read_axes(words, last(layers, "vary"), "vary")
+    cases = make_cases(workload, words, layers, vary)
+    variants, named = make_variants(workload, words, layers, vary)
+    check_size(len(cases) * len(variants))
+    planned = []
+    for position, case in enumerate(cases):
+        each_variant = tuple(
+            _variant(workload, position * len(variants) + index, variant.name, named, base | case.values | variant.values)
+            for index, variant in enumerate(variants)
+        )
+        planned.append(CasePlan(case.name, case.values, each_variant))
+    settings = Settings(**whole)
+    warnings = _without_effect(workload, layers[-1], cases, variants) + _secrets(planned)
+    margin = values.percentage(settings.margin, "margin")
+    return Plan(workload, tuple(planned), settings, margin, values.gates(settings.gate), arguments, warnings)
+
+
+def _variant(workload: WorkloadSpec, number: int, name: str, named: bool, chosen: dict[str, Any]) -> VariantPlan:
+    if missing := [each for each in workload.parameters if each not in chosen]:
+        raise Refusal(f"{workload.name} has no default for {missing[0]}; give --{missing[0]} VALUE")
+    settings = TrialSettings(**{each: chosen[each] for each in TRIAL_SETTINGS})
+    settings = replace(settings, device=settings.device.strip().lower())
+    if not re.fullmatch(r"auto|cpu|gpu|mps|cuda(:\d+)?", settings.device):
+        raise Refusal(f"device cannot be {settings.device!r}; choose from auto, cpu, gpu, cuda, cuda:N, mps")
+    if settings.python:
+        settings = replace(settings, python=find_interpreter(settings.python))
+    return VariantPlan(number, name, named, {each: chosen[each] for each in workload.parameters}, settings)
+
+
+def _without_effect(
+    workload: WorkloadSpec, command_line: Options, cases: list[Overrides], variants: list[Overrides]
+) -> list[str]:
+    return [
+        f"{name}={spell(given.value)} has no effect: every {kind} sets {name}, and a {kind} outranks the command line"
+        for name, given in command_line.items()
+        for kind, group in (("case", cases), ("variant", variants))
+        if name not in workload.matrix and all(name in each.values for each in group)
+    ]
+
+
+def _secrets(cases: list[CasePlan]) -> list[str]:
+    found = {}
+    for case in cases:
+        for variant in case.variants:
+            for name, value in variant.params.items():
+                redaction.remember(name, value)
+                if redaction.looks_secret(name, value):
+                    found[name] = (
+                        f"{name} looks like a secret. It is masked in what mlflow-bench stores, but `mlflow run` "
+                        "logs its parameters itself; pass secrets in environment variables"
+                    )
+    return list(found.values())

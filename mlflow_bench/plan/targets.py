@@ -1,0 +1,32 @@
+"""Which workload a command line or a suite names."""
+
+from importlib.metadata import entry_points
+from pathlib import Path
+
+from mlflow_bench.errors import suggest
+from mlflow_bench.plan.options import Given, normalize
+from mlflow_bench.worker.loading import split_target
+
+
+def installed() -> dict[str, str]:
+    """The targets of built-in and plug-in workloads, by name."""
+    return {each.name: each.value for each in entry_points(group="mlflow_bench.workloads")}
+
+
+def is_suite(target: str) -> bool:
+    return target.lower().endswith((".yaml", ".yml"))
+
+
+def resolve(given: Given, folder: Path) -> str:
+    """A target that a worker can load. A relative file is looked for in `folder`."""
+    source, name = split_target(given.value)
+    if source.lower().endswith(".py"):
+        path = (folder / Path(source).expanduser()).absolute()
+        if not path.is_file():
+            raise given.refuse(f"there is no file {path}; check the path")
+        return f"{path}:{name}" if name else str(path)
+    known = installed()
+    for each, target in known.items():
+        if normalize(each) == normalize(given.value):
+            return target
+    raise given.refuse(f"unknown workload {given.value!r}; {suggest(given.value, known)} (or give a .py or .yaml file)")

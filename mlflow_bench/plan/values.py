@@ -1,0 +1,86 @@
+"""Turning what was written into a parameter's typed value."""
+
+import math
+import re
+from typing import Any
+
+from mlflow_bench.errors import Refusal, suggest
+from mlflow_bench.keys import lower_is_better, spell
+from mlflow_bench.plan.model import Parameter
+from mlflow_bench.plan.options import Given, items, normalize
+
+_BOOLEANS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
+_EXPECTED = {"bool": "true or false", "int": "a whole number", "float": "a finite number", "str": "text"}
+_LONGEST = 100_000
+_COMMON_METRICS = ("step_ms", "tokens_per_s", "peak_memory_mib", "energy_j_per_step", "ttft_ms", "tpot_ms")
+
+
+def coerce(parameter: Parameter, given: Given) -> Any:
+    name, value = parameter.name, given.value
+    if given.bare and parameter.kind != "bool":
+        raise given.refuse(f"--{name} needs a value; one that begins with -- is written --{name}=VALUE")
+    nothing = value is None or (isinstance(value, str) and value.strip().lower() in ("", "none", "null"))
+    if nothing and parameter.optional:
+        return None
+    if parameter.many:
+        return [] if value in ("", []) else [_scalar(parameter, each) for each in items(given, name)]
+    return _scalar(parameter, given)
+
+
+def percentage(text: str, name: str) -> float:
+    """`5%` as 0.05. The sign is required: a bare 0.5 could be either."""
+    match = re.fullmatch(r"\s*(\d+\.?\d*|\.\d+)\s*%\s*", text)
+    if not match:
+        raise Refusal(f"{name} must be a percentage such as 5%, not {text!r}")
+    return float(match[1]) / 100
+
+
+def gates(text: str | None) -> dict[str, float]:
+    """`step_ms:5%,peak_memory_mib:2%` as thresholds by metric."""
+    found = {}
+    for part in filter(str.strip, (text or "").split(",")):
+        metric, colon, threshold = (piece.strip() for piece in part.partition(":"))
+        if not colon:
+            raise Refusal(f"gate got {part!r}; write it as METRIC:PERCENT, such as step_ms:5%")
+        if lower_is_better(metric) is None:
+            raise Refusal(f"{metric!r} is no time, rate, memory or energy to gate on; {suggest(metric, _COMMON_METRICS)}")
+        found[metric] = percentage(threshold, f"the gate on {metric}")
+    return found
+
+
+def _scalar(parameter: Parameter, given: Given) -> Any:
+    name = parameter.name
+    if given.value is None or isinstance(given.value, (list, dict)):
+        found = {list: "a list; to try several, use vary or matrix", dict: "a mapping"}.get(type(given.value), "nothing")
+        raise given.refuse(f"{name} must be {_EXPECTED[parameter.kind]}, and got {found}")
+    text = spell(given.value)
+    if len(text) > _LONGEST or "\0" in text:
+        raise given.refuse(f"{name} must be text of at most {_LONGEST:,} characters, with no NUL; put it in a file")
+    try:
+        value = _parse(parameter.kind, text)
+    except (ValueError, KeyError):
+        hint = "; to try several, use vary or matrix" if "," in text else ""
+        raise given.refuse(f"{name} must be {_EXPECTED[parameter.kind]}, not {text!r}{hint}") from None
+    if parameter.choices and value not in parameter.choices:
+        by_spelling = {normalize(spell(choice)): choice for choice in parameter.choices}
+        if normalize(text) not in by_spelling:
+            raise given.refuse(f"{name} cannot be {text!r}; {suggest(text, map(spell, parameter.choices))}")
+        value = by_spelling[normalize(text)]
+    if parameter.minimum is not None and value < parameter.minimum:
+        raise given.refuse(f"{name} must be at least {parameter.minimum:,}, not {text}")
+    if parameter.maximum is not None and value > parameter.maximum:
+        raise given.refuse(f"{name} must be at most {parameter.maximum:,}, not {text}")
+    return value
+
+
+def _parse(kind: str, text: str) -> Any:
+    if kind == "str":
+        return text
+    if kind == "bool":
+        return _BOOLEANS[text.strip().lower()]
+    number = float(text)
+    if not math.isfinite(number) or (kind == "int" and not number.is_integer()):
+        raise ValueError(text)
+    if kind == "float":
+        return number
+    return int(text) if re.fullmatch(r"\s*[+-]?[\d_]+\s*", text) else int(number)

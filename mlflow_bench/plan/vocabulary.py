@@ -1,0 +1,68 @@
+"""The names that one workload accepts: its parameters, the common settings, and their aliases."""
+
+from typing import Any
+
+from mlflow_bench.errors import Refusal, suggest
+from mlflow_bench.plan.model import Parameter, Settings, TrialSettings, WorkloadSpec
+from mlflow_bench.plan.options import Given, Options, normalize
+from mlflow_bench.plan.values import coerce
+from mlflow_bench.worker.schema import describe_fields
+
+TRIAL_SETTINGS = {each["name"]: Parameter(**each) for each in describe_fields(TrialSettings)}
+SETTINGS = {each["name"]: Parameter(**each) for each in describe_fields(Settings)}
+STRUCTURE = ("variants", "vary", "matrix", "cases")
+_RESERVED = {*TRIAL_SETTINGS, *SETTINGS, *STRUCTURE, "workload", "git_ref"}
+_TORCHRUN_SPELLINGS = {"nproc_per_node": "nproc"}
+
+
+class Vocabulary:
+    def __init__(self, workload: WorkloadSpec) -> None:
+        for name in workload.parameters:
+            if normalize(name) in _RESERVED:
+                raise Refusal(
+                    f"{workload.name}'s config has a field {name!r}, which is a setting that every workload has; "
+                    "rename it, or read the setting from the trial"
+                )
+        self._workload = workload.name
+        self.per_trial = workload.parameters | TRIAL_SETTINGS
+        self._canonical = _TORCHRUN_SPELLINGS | {normalize(alias): name for alias, name in workload.aliases.items()}
+        self._canonical |= {normalize(name): name for name in (*self.per_trial, *SETTINGS, *STRUCTURE)}
+
+    def knows(self, name: str) -> bool:
+        return normalize(name) in self._canonical
+
+    def rename(self, options: Options) -> Options:
+        """The same options under their canonical names. Unknown names pass, for a workload's `translate`."""
+        renamed: Options = {}
+        for name, given in options.items():
+            canonical = self._canonical.get(normalize(name), normalize(name))
+            if canonical in renamed and renamed[canonical].value != given.value:
+                raise given.refuse(f"{name!r} is another spelling of {canonical!r}, which is set too; remove one")
+            renamed[canonical] = given
+        return renamed
+
+    def unknown(self, name: str, given: Given) -> Refusal:
+        if name.startswith("wandb"):
+            return given.refuse(
+                f"{name} is not supported: results go to MLflow; set MLFLOW_TRACKING_URI and MLFLOW_EXPERIMENT_NAME"
+            )
+        hint = suggest(name, self._canonical)
+        if hint.startswith("choose"):
+            hint = f"`mlflow-bench list {self._workload}` shows them all"
+        return given.refuse(f"unknown parameter {name!r} for {self._workload}; {hint}")
+
+    def trial_parameter(self, name: str, given: Given) -> Parameter:
+        """A parameter or setting that may differ between cases and variants."""
+        if name in SETTINGS or name in STRUCTURE:
+            raise given.refuse(f"{name} applies to the whole benchmark, and cannot differ between cases or variants")
+        if name not in self.per_trial:
+            raise self.unknown(name, given)
+        return self.per_trial[name]
+
+    def overrides(self, given: Given, what: str) -> dict[str, Any]:
+        """The typed values of one case or variant."""
+        if given.value is None:
+            return {}
+        if not isinstance(given.value, dict):
+            raise given.refuse(f"{what} must be a mapping of parameters to values")
+        return {name: coerce(self.trial_parameter(name, each), each) for name, each in self.rename(given.value).items()}
