@@ -1,0 +1,1 @@
+"""Discrete GPUs as their vendors' management libraries show them, one file per vendor."""

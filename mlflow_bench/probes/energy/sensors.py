@@ -1,0 +1,144 @@
+"""Finds this host's energy sensors, and chooses those that count for a trial."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+
+from mlflow_bench.errors import Refusal, suggest
+from mlflow_bench.probes.cards import amd, nvidia
+from mlflow_bench.probes.cards.card import Card, Unavailable, attempt, match
+from mlflow_bench.probes.energy import apple, rapl
+from mlflow_bench.probes.energy.gpus import card_sources
+from mlflow_bench.probes.energy.meter import Meter, Selection, Trace
+from mlflow_bench.probes.energy.source import Source
+
+POLL_S = 0.05
+_IDLE_S = 1.5
+_GPU_LIBRARIES = {"nvml": nvidia.find_cards, "amd": amd.find_cards}
+_HOST_SENSORS = {"apple": apple.open_source, "rapl": rapl.open_source}
+_FAMILIES = (*_GPU_LIBRARIES, *_HOST_SENSORS)
+_FAMILY_OF_KIND = {"cuda": "nvml", "rocm": "amd", "apple": "apple"}
+
+
+def open_sensors(spec: str) -> Sensors:
+    """`spec` is `auto`, `none`, or a list such as `nvml:0,rapl`, where `nvml` alone is every NVIDIA card."""
+    names = list(dict.fromkeys("".join(name.split()).lower() for name in spec.split(",") if name.strip()))
+    if names == ["auto"]:
+        return Sensors(_FAMILIES)
+    if names == ["none"]:
+        return Sensors(())
+    if not names or {"auto", "none"} & set(names):
+        raise Refusal(f"sensors={spec!r} must be auto, none, or a list such as nvml:0,rapl")
+    families = [name.partition(":")[0] for name in names]
+    for name, family in zip(names, families, strict=True):
+        if family not in _FAMILIES:
+            raise Refusal(f"unknown sensor {name!r}; {suggest(family, ('auto', 'none', *_FAMILIES))}")
+    return Sensors([family for family in _FAMILIES if family in families], names)
+
+
+class Sensors:
+    def __init__(self, families: Sequence[str], names: Sequence[str] = ()) -> None:
+        self._families = families
+        self._cards: list[Card] = []
+        self._sources: dict[str, Source] = {}
+        self._problems: dict[str, str] = {}
+        self._idle_w: dict[str, float] = {}
+        for family in families:
+            try:
+                self._open(family)
+            except Unavailable as error:
+                self._problems[family] = str(error)
+        self._named = sorted({each for name in names for each in self._resolve(name)})
+
+    def status(self) -> list[tuple[str, bool, str]]:
+        """Each sensor's name, whether it can be read, and what it is or else the fix."""
+        readable = [(name, True, _describe(source)) for name, source in self._sources.items()]
+        return readable + [(name, False, problem) for name, problem in self._problems.items()]
+
+    def measure_idle(self) -> None:
+        """Read each sensor's power while nothing of ours runs."""
+        traces = [Trace(self._sources[name]) for name in self._named or self._sources]
+        if not traces:
+            return
+        start_s = time.monotonic()
+        while time.monotonic() - start_s < _IDLE_S:
+            time.sleep(POLL_S)
+            for trace in traces:
+                trace.sample(time.monotonic)
+        end_s = time.monotonic()
+        for trace in traces:
+            with suppress(Unavailable):
+                self._idle_w[trace.source.name] = trace.power_w(start_s, end_s, lag_s=0)
+
+    def meter(self, accelerators: Sequence[Mapping[str, str]]) -> Meter:
+        """A meter for a trial on these accelerators; with none, it is on the CPU."""
+        try:
+            selection = self._select(accelerators)
+        except Unavailable as error:
+            selection = Selection(reason=str(error))
+        return Meter(selection, self._idle_w)
+
+    def _open(self, family: str) -> None:
+        if family in _HOST_SENSORS:
+            self._sources[family] = _HOST_SENSORS[family]()
+            return
+        cards = _GPU_LIBRARIES[family]()
+        self._cards += cards
+        self._sources |= {source.name: source for source in card_sources(cards)}
+        for card in cards:
+            if card.sensor not in self._sources:
+                self._problems[card.sensor] = "this card reports neither energy nor power"
+
+    def _resolve(self, name: str) -> list[str]:
+        family = name.partition(":")[0]
+        known = [each for each in (*self._sources, *self._problems) if each.partition(":")[0] == family]
+        meant = known if name == family or family in self._problems else [name]
+        for each in meant:
+            if each in self._problems:
+                raise Refusal(f"the sensor {name} cannot be read: {self._problems[each]}")
+            if each not in self._sources:
+                raise Refusal(f"there is no sensor {name}; this host has {', '.join(known)}")
+        return meant
+
+    def _select(self, accelerators: Sequence[Mapping[str, str]]) -> Selection:
+        if not self._families:
+            raise Unavailable("sensors=none")
+        cards, missing = match(accelerators, self._cards)
+        if self._named:
+            counted = [self._sources[name] for name in self._named]
+            followed = cards or [source.card for source in counted if source.card]
+            return Selection(counted, cards=followed, labels=[source.label for source in counted])
+        families = {_FAMILY_OF_KIND[identity["kind"]] for identity in accelerators}
+        for family in sorted(families & set(self._problems)):
+            raise Unavailable(f"no sensor for the trial's GPU: {self._problems[family]}")
+        if missing:
+            raise Unavailable(
+                f"the trial's {missing[0]} matches none of this host's cards (a MIG slice has no sensor of its own); "
+                "name a card with sensors="
+            )
+        hosts = [source for source in self._sources.values() if source.card is None]
+        if cards:
+            counted = [self._card_source(card) for card in cards]
+            # Neither index nor count is in the label: energy on other cards, or on more, is still comparable.
+            labels = {f"{source.name.partition(':')[0]} {source.method} (the trial's GPUs)" for source in counted}
+            return Selection(counted, extra=hosts, cards=cards, labels=sorted(labels))
+        if not hosts:
+            raise Unavailable("no sensor for the CPU can be read; mlflow-bench doctor says how to get one")
+        return Selection(hosts[:1], labels=[hosts[0].label])
+
+    def _card_source(self, card: Card) -> Source:
+        if card.sensor in self._problems:
+            raise Unavailable(f"no sensor for {card.sensor}: {self._problems[card.sensor]}")
+        if attempt(card.is_partitioned):
+            raise Unavailable(
+                f"{card.sensor} is split by MIG, and its sensor covers every slice; "
+                f"sensors={card.sensor} counts the whole card"
+            )
+        return self._sources[card.sensor]
+
+
+def _describe(source: Source) -> str:
+    covered = (attempt(source.card.name) or "one GPU") if source.card else "the whole host"
+    return f"{covered}, {source.method}"
