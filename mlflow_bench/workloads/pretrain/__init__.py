@@ -1,0 +1,3 @@
+from mlflow_bench.workloads.pretrain.main import pretrain
+
+__all__ = ["pretrain"]

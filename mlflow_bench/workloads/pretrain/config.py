@@ -1,0 +1,92 @@
+"""The workload's parameters, and their other spellings."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass
+from typing import Literal
+
+from mlflow_bench import Refusal, param
+
+SYNTHETIC = "synthetic"
+BUILT_IN_TEXT = "builtin"
+
+ALIASES = {
+    "model_name": "model",
+    "attn_implementation": "attention",
+    "sequence_length": "seq_len",
+    "num_steps": "steps",
+    "warmup_steps": "warmup",
+    "lr": "learning_rate",
+}
+
+
+@dataclass(frozen=True)
+class Config:
+    model: str = param("HuggingFaceTB/SmolLM2-135M-Instruct", "a causal model: a hub id, or a folder")
+    revision: str | None = param(None, "the hub model's branch, tag or commit")
+    weights: Literal["pretrained", "random"] = param("pretrained", "random needs only the model's config.json")
+    trust_remote_code: bool = param(False, "run Python code that comes with the model")
+    cache_dir: str | None = param(None, "where hub models are kept", fingerprint=False)
+
+    dataset: str = param(SYNTHETIC, "synthetic, builtin (Python's manual), a text file or a hub dataset")
+    dataset_name: str | None = param(None, "a hub dataset's subset")
+    dataset_split: str = param("train", "a hub dataset's split")
+    dataset_column: str | None = param(None, "the column with the text; by default text, or content")
+    batch_size: int = param(1, "sequences in one rank's forward pass", minimum=1)
+    seq_len: int = param(128, "tokens in a sequence", minimum=2)
+    grad_accum: int = param(1, "forward and backward passes in a step", minimum=1)
+
+    attention: Literal["auto", "eager", "sdpa", "flex_attention", "flash_attention_2", "flash_attention_3"] = param(
+        "auto", "auto is the best that the device, the environment and the model have"
+    )
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = param(
+        "auto", "of weights, gradients and AdamW's state; auto is bfloat16 on a GPU that has it, else float32"
+    )
+    autocast: Literal["off", "bfloat16", "float16"] = param("off", "mixed precision over float32 weights")
+    tf32: bool = param(False, "allow TF32 in float32 matrix products (NVIDIA, Ampere and newer)")
+    gradient_checkpointing: bool = param(False, "recompute each layer's activations in the backward pass")
+    compile: bool = param(False, "torch.compile the model")
+    parallel: Literal["auto", "ddp", "fsdp"] = param("auto", "over several ranks; auto is ddp when there are several")
+    learning_rate: float = param(1e-4, "AdamW's", minimum=0)
+
+    stages: bool = param(True, "measure forward, backward and optimizer apart, which removes their overlap")
+    peak_tflops: float | None = param(None, "one device's peak, for mfu; known for some GPUs", fingerprint=False)
+
+    def __post_init__(self) -> None:
+        if self.dtype == "float16":
+            raise Refusal("AdamW's state underflows in float16 and gives NaN; use autocast=float16, or dtype=bfloat16")
+        if self.autocast != "off" and self.dtype == "bfloat16":
+            raise Refusal(f"autocast={self.autocast} is for float32 weights; leave out dtype, or autocast")
+        if self.peak_tflops is not None and not self.peak_tflops > 0:
+            raise Refusal(f"peak_tflops must be above 0, not {self.peak_tflops:g}")
+        if not self.dataset.strip():
+            raise Refusal(f"dataset is empty; give {SYNTHETIC}, {BUILT_IN_TEXT}, a text file or a hub dataset")
+        if self.dataset.lower() in (SYNTHETIC, BUILT_IN_TEXT) and (
+            self.dataset_name or self.dataset_column or self.dataset_split != "train"
+        ):
+            raise Refusal(f"dataset={self.dataset} has no subset, split or column; name a file or a hub dataset")
+
+
+def translate(options: dict[str, str]) -> dict[str, str]:
+    options = dict(options)
+
+    def rename(old: str, new: str, value: str) -> None:
+        if new in options:
+            raise Refusal(f"{old} and {new} set the same thing; give only one of them")
+        del options[old]
+        options[new] = value
+
+    if "device_id" in options:
+        index = options["device_id"].strip()
+        if not index.isdecimal():
+            raise Refusal(f"device_id must be a GPU's number, not {index!r}")
+        rename("device_id", "device", f"cuda:{int(index)}")
+    if "model_path" in options:
+        # It stands for HF_HOME, which keeps its models one level down.
+        rename("model_path", "cache_dir", os.path.join(options["model_path"], "hub"))
+    if "output_dir" in options:
+        rename("output_dir", "output", os.path.join(options["output_dir"], ""))
+    for name in {"attention", "vary", "matrix"} & set(options):
+        options[name] = options[name].replace("flash_attention_3_hopper", "flash_attention_3")
+    return options

@@ -1,0 +1,46 @@
+"""The arithmetic that training on one token needs, as MFU counts it."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from mlflow_bench.workloads.pretrain.model import text_parameters
+
+
+def flops_per_token(model: Any, seq_len: int) -> float | None:
+    """6 N + 12 x layers x heads x head size x length, or None where the model's config does not tell enough.
+
+    N is what a token is multiplied by: no table that is only looked up, and only its share of the experts.
+    """
+    import torch
+
+    settings = model.config.get_text_config()
+    looked_up = {id(module.weight) for module in model.modules() if isinstance(module, torch.nn.Embedding)}
+    looked_up.discard(id(getattr(model.get_output_embeddings(), "weight", None)))
+    multiplied = {name: each.numel() for name, each in text_parameters(model).items() if id(each) not in looked_up}
+    active: float = sum(multiplied.values())
+    if routed := sum(count for name, count in multiplied.items() if ".experts." in name):
+        chosen = _first(settings, "num_experts_per_tok", "top_k_experts")
+        experts = _first(settings, "num_local_experts", "num_experts", "n_routed_experts")
+        if not (chosen and experts):
+            return None
+        active -= routed * (1 - chosen / experts)
+    elif (_first(settings, "num_experts_per_tok") or 0) and _first(settings, "num_local_experts"):
+        return None
+    return 6 * active + _attention_flops(settings, seq_len)
+
+
+def _attention_flops(settings: Any, seq_len: int) -> float:
+    if not (heads := _first(settings, "num_attention_heads")):
+        return 0
+    key_size = _first(settings, "qk_head_dim", "head_dim") or settings.hidden_size // heads
+    value_size = _first(settings, "v_head_dim") or key_size
+    window = min(seq_len, _first(settings, "sliding_window") or seq_len)
+    # Layers of other kinds (state space, linear attention, convolution) have no term that grows with the length.
+    lengths = {"full_attention": seq_len, "attention": seq_len, "sliding_attention": window}
+    kinds = getattr(settings, "layer_types", None) or ["sliding_attention"] * settings.num_hidden_layers
+    return 6 * heads * (key_size + value_size) * sum(lengths.get(kind, 0) for kind in kinds)
+
+
+def _first(settings: Any, *names: str) -> int | None:
+    return next((value for name in names if isinstance(value := getattr(settings, name, None), int) and value), None)

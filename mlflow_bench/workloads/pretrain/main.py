@@ -1,0 +1,79 @@
+"""Full training steps of a transformers causal model: time, memory and energy of each stage."""
+
+from __future__ import annotations
+
+from functools import partial
+
+from mlflow_bench import Trial, workload
+from mlflow_bench.workloads.pretrain.batches import Batches
+from mlflow_bench.workloads.pretrain.compilation import compile_now, graph_count
+from mlflow_bench.workloads.pretrain.config import ALIASES, Config, translate
+from mlflow_bench.workloads.pretrain.hardware import configure
+from mlflow_bench.workloads.pretrain.model import load
+from mlflow_bench.workloads.pretrain.parallel import place
+from mlflow_bench.workloads.pretrain.prepare import prepare
+from mlflow_bench.workloads.pretrain.training import Training, no_stage
+
+# bfloat16 keeps 8 bits, and kernels that add in another order drift apart by a few of its roundings.
+LOW_PRECISION_TOLERANCE = 2e-2
+
+
+@workload(
+    prepare=prepare,
+    requires=["torch", "transformers"],
+    install="pip install 'mlflow-bench[pretrain]'",
+    aliases=ALIASES,
+    translate=translate,
+    distributed=True,
+    steps=3,
+    warmup=1,
+    rounds=4,
+)
+def pretrain(config: Config, trial: Trial) -> None:
+    device, prepared = trial.use_torch(), trial.prepared
+    trial.effective(**configure(config, device))
+    if not prepared["exact"]:
+        trial.loss_tolerance(LOW_PRECISION_TOLERANCE)
+
+    model = load(config, prepared)
+    trial.record(
+        parameters=sum(each.numel() for each in model.parameters()),
+        trainable_parameters=sum(each.numel() for each in model.parameters() if each.requires_grad),
+    )
+    training = Training(config, place(model, prepared["parallel"], device, compile=config.compile), device)
+    batches = Batches(
+        config,
+        tokens_path=prepared["tokens_path"],
+        vocab_size=prepared["vocab_size"],
+        seed=trial.seed,
+        ranks=trial.world_size,
+    )
+    batch = batches.get(0, trial.rank).to(device)
+    if config.compile:
+        compile_now(trial, lambda: training.accumulate(batch).item())
+        training.optimizer.zero_grad()
+
+    tokens = batch.numel()
+    work = {"tokens": tokens}
+    if config.stages:
+        work |= {"forward_tokens": tokens, "backward_tokens": tokens, "optimizer_tokens": tokens}
+    if prepared["flops_per_token"]:
+        work["flops"] = tokens * prepared["flops_per_token"]
+
+    for step in trial.steps():
+        with step.untimed():
+            batch = batches.get(step.index, trial.rank).to(device)
+            graphs, scale = graph_count(), training.scaler.get_scale()
+        loss = training.step(batch, partial(step.stage, memory=True) if config.stages else no_stage)
+        step.log(loss=loss, **work)
+        with step.untimed():
+            if step.measured and graph_count() > graphs:
+                trial.warn("torch compiled during a measured step, which is in its time; raise warmup")
+            if step.measured and training.scaler.get_scale() < scale:
+                trial.warn("float16 gradients overflowed, so a measured step skipped its update; raise warmup")
+
+    trial.repeat("step", lambda: training.step(batch))
+    if config.stages:
+        trial.repeat("backward", lambda: training.forward_and_backward(batch), minus="forward")
+        trial.repeat("optimizer", training.update_only)
+        trial.repeat("forward", lambda: training.forward_only(batch))

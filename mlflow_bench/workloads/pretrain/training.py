@@ -1,0 +1,72 @@
+"""The parts of a training step."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+from mlflow_bench.workloads.pretrain.config import Config
+
+Stage = Callable[[str], AbstractContextManager[object]]
+# torch starts at 65536 and skips updates until it has come down, which can outlast a benchmark.
+_FIRST_LOSS_SCALE = 256.0
+
+
+def no_stage(name: str) -> AbstractContextManager[object]:
+    return nullcontext()
+
+
+class Training:
+    """A `batch` has the shape (grad_accum, batch_size, seq_len)."""
+
+    def __init__(self, config: Config, model: Any, device: Any) -> None:
+        import torch
+
+        self.model = model
+        self.optimizer = torch.optim.AdamW(model.parameters(), lr=config.learning_rate)
+        self.scaler = torch.amp.GradScaler(device.type, _FIRST_LOSS_SCALE, enabled=config.autocast == "float16")
+        self._autocast: Any = nullcontext()
+        if config.autocast != "off":
+            self._autocast = torch.autocast(device.type, getattr(torch, config.autocast))
+
+    def step(self, batch: Any, stage: Stage = no_stage) -> Any:
+        """Returns the mean loss as a tensor, since reading it would wait for the device."""
+        loss = self.accumulate(batch, stage)
+        with stage("optimizer"):
+            self.scaler.step(self.optimizer)
+            self.scaler.update()
+            self.optimizer.zero_grad()
+        return loss
+
+    def accumulate(self, batch: Any, stage: Stage = no_stage) -> Any:
+        total = 0.0
+        for position, input_ids in enumerate(batch, start=1):
+            # DDP averages the gradients over the ranks once, in the last pass.
+            waits = position < len(batch) and hasattr(self.model, "no_sync")
+            with self.model.no_sync() if waits else nullcontext():
+                with stage("forward"):
+                    loss = self._loss(input_ids) / len(batch)
+                with stage("backward"):
+                    self.scaler.scale(loss).backward()
+            total += loss.detach()
+        return total
+
+    def forward_only(self, batch: Any) -> None:
+        """Records the graph as in a step, and drops it."""
+        self.optimizer.zero_grad()
+        for input_ids in batch:
+            self._loss(input_ids)
+
+    def forward_and_backward(self, batch: Any) -> None:
+        self.optimizer.zero_grad()
+        self.accumulate(batch)
+
+    def update_only(self) -> None:
+        """Keeps the gradients, so that it can be repeated. At a scale of 1, unscaling leaves them as they are."""
+        self.scaler.step(self.optimizer)
+        self.scaler.update(1.0)
+
+    def _loss(self, input_ids: Any) -> Any:
+        with self._autocast:
+            return self.model(input_ids=input_ids, labels=input_ids).loss
