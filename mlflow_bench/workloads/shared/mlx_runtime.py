@@ -53,6 +53,23 @@ def start_mlx(trial: Trial) -> bool:
     return on_gpu
 
 
+def import_mlx_lm() -> None:
+    """Import mlx-lm with torch hidden. For a process that will never use torch through transformers.
+
+    mlx-lm takes its tokenizers from transformers, which loads torch and scikit-learn if torch is installed.
+    That would add seconds to every trial, and hundreds of megabytes to its resident memory.
+    """
+    load_blas()
+    hide = "torch" not in sys.modules and "transformers" not in sys.modules
+    if hide:
+        sys.modules["torch"] = None  # type: ignore[assignment]
+    try:
+        importlib.import_module("mlx_lm")
+    finally:
+        if hide:
+            del sys.modules["torch"]
+
+
 @functools.cache
 def load_blas() -> Blas:
     """Load the fastest BLAS to be had, then import MLX."""

@@ -1,0 +1,89 @@
+"""The parameters of mlx_cce, and the other spellings that they have."""
+
+from __future__ import annotations
+
+import importlib.metadata
+from dataclasses import dataclass
+from typing import Literal
+
+from mlflow_bench import Refusal, param
+
+NO_FAST_KERNEL = (
+    "fast_cce needs mx.fast.cce_loss, which this MLX lacks; on macOS `pip install mlx-cce` provides it, "
+    "and elsewhere use variants=baseline,cce"
+)
+ALIASES = {
+    "model_name": "model",
+    "display_name": "run_name",
+    "use_lora": "lora",
+    "rank": "lora_rank",
+    "alpha": "lora_alpha",
+    "layers": "lora_layers",
+    "num_layers": "lora_layers",
+    "lr": "learning_rate",
+    "warmup_steps": "warmup",
+    "measure_steps": "steps",
+    "grad_checkpoint": "gradient_checkpointing",
+}
+_VARIANT_OF_LOSS = {"stock": "baseline", "cce": "cce", "fast_cce": "fast_cce"}
+_VARIANT_OF_FLAG = dict.fromkeys(("1", "true", "yes"), "cce") | dict.fromkeys(("0", "false", "no"), "baseline")
+
+
+@dataclass(frozen=True)
+class Config:
+    model: str = param("HuggingFaceTB/SmolLM2-135M-Instruct", "a hub id or a folder that mlx-lm can load")
+    revision: str = param("", "the hub model's branch, tag or commit")
+    dtype: Literal["auto", "checkpoint", "float32", "bfloat16", "float16"] = param(
+        "auto", "of the weights that are not quantized; auto is the checkpoint's on a GPU, and float32 on the CPU"
+    )
+    loss: Literal["stock", "cce", "fast_cce"] = param("stock", "mlx-lm's loss, ours, or mx.fast.cce_loss")
+    chunk_size: int = param(0, "vocabulary rows that cce takes at a time; 0 picks it from the shape", minimum=0)
+
+    batch_size: int = param(2, "sequences per step", minimum=1)
+    seq_len: int = param(192, "predicted tokens per sequence", minimum=1)
+    dataset: str = param("", "a hub dataset, or a txt, JSONL, CSV or Parquet file; by default Python's own manual")
+    dataset_config: str = param("", "the hub dataset's subset")
+    split: str = param("train", "the hub dataset's split")
+    text_column: str = param("", "the column that holds the text; by default text, or else content")
+
+    lora: bool = param(True, "train LoRA adapters; false trains every weight")
+    lora_rank: int = param(8, "the adapters' rank", minimum=1)
+    lora_alpha: float = param(16.0, "the adapters are scaled by alpha / rank")
+    lora_layers: int = param(4, "adapt at most this many of the last layers; 0 is all", minimum=0)
+    lora_modules: str = param("all", "the projections to adapt, as q_proj,v_proj; all is every one in a layer")
+    learning_rate: float = param(1e-5, "Adafactor's", minimum=0)
+    gradient_checkpointing: bool = param(True, "recompute each layer in the backward pass")
+    compile: bool = param(True, "run the whole step under mx.compile")
+
+    def __post_init__(self) -> None:
+        if not self.lora_alpha > 0:
+            raise Refusal(f"lora_alpha must be above 0, not {self.lora_alpha:g}")
+
+
+def default_variants() -> dict[str, dict[str, str]]:
+    """`fast_cce` is among them where the package that brings its kernel is installed."""
+    variants = {variant: {"loss": loss} for loss, variant in _VARIANT_OF_LOSS.items()}
+    try:
+        importlib.metadata.distribution("mlx-cce")
+    except importlib.metadata.PackageNotFoundError:
+        del variants["fast_cce"]
+    return variants
+
+
+def translate(options: dict[str, str]) -> dict[str, str]:
+    """Every variant sets `loss`, so an option that chooses a loss must choose a variant."""
+    options = dict(options)
+    if "project" in options:
+        raise Refusal("project names a Weights & Biases project; runs go to MLflow, so set MLFLOW_EXPERIMENT_NAME")
+    # Every trial has a process of its own already.
+    options.pop("worker", None)
+    for name, variants in (("use_cce", _VARIANT_OF_FLAG), ("loss", _VARIANT_OF_LOSS)):
+        if (value := options.pop(name, None)) is None:
+            continue
+        if (variant := variants.get(value.strip().lower())) is None:
+            raise Refusal(f"{name} must be one of {', '.join(variants)}, not {value!r}")
+        if options.setdefault("variants", variant) != variant:
+            raise Refusal(f"{name}={value} contradicts variants={options['variants']}; give only one of them")
+    if "fast_cce" in options.get("variants", "") and "fast_cce" not in default_variants():
+        raise Refusal(NO_FAST_KERNEL)
+    return options

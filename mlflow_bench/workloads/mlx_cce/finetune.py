@@ -1,0 +1,96 @@
+"""Fine-tune an mlx-lm model with the stock loss and with cut cross-entropy."""
+
+from __future__ import annotations
+
+from mlflow_bench import Case, Refusal, Trial, workload
+from mlflow_bench.workloads.mlx_cce.config import ALIASES, NO_FAST_KERNEL, Config, default_variants, translate
+from mlflow_bench.workloads.shared.mlx_runtime import import_mlx_lm, start_mlx
+from mlflow_bench.workloads.shared.models import fetch_model
+from mlflow_bench.workloads.shared.text import pack_tokens
+
+# The stock loss rounds the logits, and each token's loss, to the model's precision.
+LOSS_TOLERANCE = {"float32": 1e-4, "float16": 5e-3, "bfloat16": 2e-2}
+
+
+def prepare(case: Case[Config]) -> None:
+    """Fetch the model, pack the text, and refuse what could not be trained."""
+    paths = {}
+    for variant in case.variants:
+        config = variant.config
+        if config.compile and variant.n_warmup == 0:
+            raise Refusal("with warmup=0, compiling would count as step time; use warmup=1, or compile=false")
+        files = fetch_model(config.model, revision=config.revision)
+        text = pack_tokens(
+            config.dataset,
+            files.path,
+            rows=(variant.n_warmup + variant.n_steps) * config.batch_size,
+            length=config.seq_len + 1,
+            folder=case.folder,
+            split=config.split,
+            column=config.text_column,
+            name=config.dataset_config,
+        )
+        variant.describe(model_revision=files.revision, data_digest=text.digest)
+        variant.share(model=files.path, tokens=text.path)
+        paths[variant] = files.path, text.path
+
+    import_mlx_lm()
+    from mlflow_bench.workloads.mlx_cce.preflight import preflight
+    from mlflow_bench.workloads.mlx_cce.training import has_fast_kernel
+
+    for variant, (model_path, tokens_path) in paths.items():
+        if variant.config.loss != "fast_cce" or has_fast_kernel():
+            preflight(model_path, tokens_path, variant.config, variant.device)
+        elif variant.named:
+            raise Refusal(NO_FAST_KERNEL)
+        else:
+            variant.skip(NO_FAST_KERNEL)
+
+
+@workload(
+    variants=default_variants(),
+    prepare=prepare,
+    requires=("mlx", "mlx_lm"),
+    install="pip install 'mlflow-bench[mlx-cce]'",
+    aliases=ALIASES,
+    translate=translate,
+    warmup=1,
+    steps=2,
+    rounds=4,
+    seed=42,
+)
+def mlx_cce(config: Config, trial: Trial) -> None:
+    """Fine-tune an mlx-lm model with the stock loss and with cut cross-entropy."""
+    on_gpu = start_mlx(trial)
+    import_mlx_lm()
+    import mlx.core as mx
+    from mlx_lm.utils import get_total_parameters, maybe_set_recommended_wired_limit
+
+    from mlflow_bench.workloads.mlx_cce.model import count_trainable, load_for_training
+    from mlflow_bench.workloads.mlx_cce.training import TrainingStep, make_loss, require_compile
+
+    maybe_set_recommended_wired_limit()
+    with trial.timed("load"):
+        model, effective = load_for_training(trial.prepared["model"], config, on_gpu=on_gpu)
+        mx.eval(model.parameters())
+    trial.record(parameters=get_total_parameters(model), trainable_parameters=count_trainable(model))
+    trial.loss_tolerance(LOSS_TOLERANCE[str(effective["dtype"])])
+    if not on_gpu and (effective["dtype"] != "float32" or effective["quantization"] != "none"):
+        trial.warn("on the CPU, MLX is fast only with unquantized float32 weights; these steps will be very slow")
+
+    batches = mx.load(trial.prepared["tokens"]).reshape(-1, config.batch_size, config.seq_len + 1)
+    mx.eval(batches)
+    loss, loss_settings = make_loss(model, config, batches[0])
+    trial.effective(**effective, **loss_settings)
+    if config.compile:
+        require_compile()
+    train = TrainingStep(model, loss, config)
+    mx.clear_cache()
+
+    for step in trial.steps():
+        step.log(loss=train(batches[step.index]), tokens=config.batch_size * config.seq_len)
+
+    if config.compile:
+        trial.record(compile_s=train.compile_s)
+        if train.traces > 1:
+            trial.warn(f"the step was compiled {train.traces} times, so step times may include compiling")

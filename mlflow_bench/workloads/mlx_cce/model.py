@@ -1,0 +1,79 @@
+"""Loading a checkpoint with mlx-lm, and making it ready for fine-tuning."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+import mlx.core as mx
+import mlx.nn as nn
+from mlx.utils import tree_flatten
+from mlx_lm.models.switch_layers import QuantizedSwitchLinear, SwitchLinear
+from mlx_lm.tuner.utils import linear_to_lora_layers
+from mlx_lm.utils import load_model
+
+from mlflow_bench import Refusal
+from mlflow_bench.workloads.mlx_cce.config import Config
+
+_ADAPTABLE = (nn.Linear, nn.QuantizedLinear, SwitchLinear, QuantizedSwitchLinear)
+
+
+def load_for_training(path: str, config: Config, *, on_gpu: bool) -> tuple[nn.Module, dict[str, object]]:
+    """The model, with no weight read yet, and the settings that took effect."""
+    try:
+        model, _ = load_model(Path(path), lazy=True)
+    except (OSError, ValueError, TypeError, KeyError, RuntimeError) as error:
+        reason = " ".join(str(error).split())[:300]
+        raise Refusal(f"mlx-lm cannot load {config.model}: {reason}; choose a text model that it supports") from None
+
+    # On the CPU, only float32 products go through a BLAS.
+    dtype = config.dtype if config.dtype != "auto" else "checkpoint" if on_gpu else "float32"
+    if dtype != "checkpoint":
+        model.set_dtype(getattr(mx, dtype))
+    bits = sorted({module.bits for module in model.modules() if hasattr(module, "bits")})
+    effective: dict[str, object] = {
+        "dtype": _main_dtype(model),
+        "quantization": ", ".join(f"{each}-bit" for each in bits) or "none",
+    }
+
+    if config.lora:
+        effective |= _add_adapters(model, config)
+    elif bits:
+        raise Refusal(f"{config.model} is quantized, and such weights cannot be trained; use lora=true")
+    elif effective["dtype"] == "float16":
+        raise Refusal("Adafactor's statistics underflow in float16; with lora=false use dtype=bfloat16 or float32")
+    model.train()
+    return model, effective
+
+
+def count_trainable(model: nn.Module) -> int:
+    return sum(array.size for _, array in tree_flatten(model.trainable_parameters()))
+
+
+def _main_dtype(model: nn.Module) -> str:
+    floats = [array for _, array in tree_flatten(model.parameters()) if mx.issubdtype(array.dtype, mx.floating)]
+    return str(max(floats, key=lambda array: array.size).dtype).rpartition(".")[2]
+
+
+def _add_adapters(model: nn.Module, config: Config) -> dict[str, object]:
+    layers = model.layers[-config.lora_layers :]
+    keys = {
+        key
+        for layer in layers
+        for key, module in layer.named_modules()
+        if isinstance(module, _ADAPTABLE) or hasattr(module, "to_lora")
+    }
+    names = {key.rpartition(".")[2] for key in keys}
+    if config.lora_modules.strip().lower() != "all":
+        wanted = {name.strip() for name in config.lora_modules.split(",")}
+        if missing := sorted(wanted - names):
+            raise Refusal(
+                f"lora_modules: the layers of {config.model} have no {missing[0]!r}; "
+                f"choose from {', '.join(sorted(names))}"
+            )
+        keys, names = {key for key in keys if key.rpartition(".")[2] in wanted}, wanted
+    model.freeze()
+    settings = {"rank": config.lora_rank, "scale": config.lora_alpha / config.lora_rank, "dropout": 0.0, "keys": keys}
+    linear_to_lora_layers(model, len(layers), settings)
+    if not count_trainable(model):
+        raise Refusal(f"the layers of {config.model} have nothing that LoRA can adapt; use lora=false")
+    return {"lora_layers": len(layers), "lora_modules": ",".join(sorted(names))}
