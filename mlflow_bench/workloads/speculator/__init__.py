@@ -1,0 +1,3 @@
+from mlflow_bench.workloads.speculator.main import speculator
+
+__all__ = ["speculator"]

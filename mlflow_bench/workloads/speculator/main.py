@@ -1,0 +1,50 @@
+"""Training a draft model for speculative decoding, with the speculators library's own Trainer."""
+
+from __future__ import annotations
+
+from argparse import Namespace
+
+from mlflow_bench import Trial, workload
+from mlflow_bench.workloads.speculator.adapter import library_placed, make_trainer, start_torch
+from mlflow_bench.workloads.speculator.batches import real_batches, synthetic_batch, synthetic_batches
+from mlflow_bench.workloads.speculator.config import Config, translate
+from mlflow_bench.workloads.speculator.draft import build_draft
+from mlflow_bench.workloads.speculator.prepare import prepare
+from mlflow_bench.workloads.speculator.timing import TimedLoader
+
+
+@workload(
+    prepare=prepare,
+    requires=["speculators"],
+    install="pip install 'mlflow-bench[speculator]'",
+    aliases={
+        "warmup_steps": "warmup",
+        "measured_steps": "steps",
+        "verifier": "verifier_name_or_path",
+        "model": "verifier_name_or_path",
+        "seq_len": "total_seq_len",
+    },
+    translate=translate,
+    passthrough="train_args",
+    distributed=True,
+    steps=10,
+    warmup=2,
+    rounds=3,
+    seed=42,
+)
+def speculator(config: Config, trial: Trial) -> None:
+    device = start_torch(trial)
+    args, synthetic = Namespace(**trial.prepared["args"]), trial.prepared["synthetic"]
+
+    with library_placed(device, rank=trial.rank, world_size=trial.world_size):
+        model = build_draft(args, synthetic=synthetic)
+        if synthetic:
+            batch = synthetic_batch(args, model, documents=config.documents, rank=trial.rank)
+            source = synthetic_batches(batch, pin=device.type == "cuda")
+        else:
+            source = real_batches(args, model, served_as=trial.prepared["served_as"])
+        with source as batches:
+            loader = TimedLoader(trial, batches)
+            trainer = make_trainer(args, model, loader, device, trial.folder)
+            with loader.listening():
+                trainer.train_epoch(0)
