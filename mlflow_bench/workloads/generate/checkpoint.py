@@ -1,0 +1,83 @@
+"""What a model's files say about it, read the same way for every engine."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+from mlflow_bench import Refusal
+from mlflow_bench.workloads.generate.config import Config
+from mlflow_bench.workloads.shared.models import ModelFiles
+
+_CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "max_sequence_length", "seq_length")
+
+
+def _setting(model: ModelFiles, *keys: str) -> Any:
+    """A multimodal model keeps its language model's settings in `text_config`."""
+    sections = (model.config.get("text_config") or {}, model.config)
+    return next((section[key] for section in sections for key in keys if section.get(key)), None)
+
+
+def context_length(model: ModelFiles) -> int | None:
+    """None for a model that states no limit, such as a recurrent one."""
+    length = _setting(model, *_CONTEXT_KEYS)
+    rope = _setting(model, "rope_parameters", "rope_scaling") or {}
+    if length and rope.get("rope_type", rope.get("type")) == "yarn":
+        return max(length, int(rope.get("original_max_position_embeddings", length) * (rope.get("factor") or 1)))
+    return length
+
+
+def vocab_size(model: ModelFiles) -> int | None:
+    return _setting(model, "vocab_size")
+
+
+def stored_dtype(model: ModelFiles) -> str | None:
+    return _setting(model, "dtype", "torch_dtype")
+
+
+def choose_dtype(config: Config, model: ModelFiles, *, on_gpu: bool) -> str:
+    """Half-precision products are many times slower than float32 on most CPUs."""
+    return config.asked_dtype or ((stored_dtype(model) or "bfloat16") if on_gpu else "float32")
+
+
+def choose_quantization(config: Config, model: ModelFiles) -> str:
+    """`none`, what was asked for, or `checkpoint` for weights that come quantized."""
+    if not (
+        _setting(model, "quantization_config", "quantization") or Path(model.path, "hf_quant_config.json").exists()
+    ):
+        return config.quantization or "none"
+    if config.quantize != "none":
+        raise Refusal(f"{config.model} is quantized already, so quantize={config.quantize} cannot apply; remove it")
+    return "checkpoint"
+
+
+def check_weights(config: Config, model: ModelFiles) -> None:
+    """Reads only the headers, which is enough to notice a copy that was cut short or is a Git LFS pointer."""
+    from safetensors import safe_open
+
+    for path in sorted(Path(model.path).glob("model*.safetensors")):
+        try:
+            with safe_open(path, "np"):
+                pass
+        except Exception as error:
+            raise Refusal(f"cannot load {path.name} of {config.model} ({explain(error)}); download it again") from None
+
+
+def load_tokenizer(config: Config, model: ModelFiles) -> Any:
+    from transformers import AutoTokenizer
+
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(model.path, trust_remote_code=config.trust_remote_code)
+    except Exception as error:
+        raise Refusal(f"cannot load the tokenizer of {config.model}: {explain(error)}") from None
+    # Given no files, transformers builds a tokenizer that knows only its special tokens.
+    if len(tokenizer) <= len(tokenizer.all_special_ids):
+        raise Refusal(f"{config.model} has no tokenizer files; choose a model with tokenizer.json")
+    return tokenizer
+
+
+def explain(error: Exception) -> str:
+    """A library's complaint about a checkpoint, as the end of a refusal."""
+    if "trust_remote_code" in str(error):
+        return "it needs Python code that comes with it; read that code, then add --trust-remote-code"
+    return str(error).strip().partition("\n")[0][:300] or type(error).__name__

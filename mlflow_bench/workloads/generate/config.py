@@ -1,0 +1,106 @@
+"""The parameters, and the combinations of them that no engine can honour."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Literal
+
+from mlflow_bench import Refusal, param
+
+MAX_BATCH_SIZE = 4096
+MAX_TOKENS = 1_048_576
+PROMPT_SOURCES = ("prompt", "prompt_file", "prompt_tokens")
+
+_PRECISIONS = {"bf16": "bfloat16", "fp16": "float16"}
+_QUANTIZERS = {"int8": ("trtllm", "mlx"), "int4": ("mlx",), "int4_awq": ("trtllm",), "fp8": ("trtllm",)}
+_OWNERS = {
+    "static_cache": "transformers",
+    "compile": "transformers",
+    "backend": "trtllm",
+    "build_mode": "trtllm",
+    "kv_cache_tokens": "trtllm",
+    "calibration_dataset": "trtllm",
+}
+
+
+@dataclass(frozen=True)
+class Config:
+    engine: Literal["transformers", "trtllm", "mlx"] = param("transformers", "what generates")
+    model: str = param("HuggingFaceTB/SmolLM2-135M-Instruct", "a hub id or a folder")
+    revision: str | None = param(None, "a branch, tag or commit of a hub model")
+    trust_remote_code: bool = param(False, "run Python code that comes with the model")
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = param(
+        "auto", "auto is float32 on a CPU, and the checkpoint's on a GPU"
+    )
+    quantize: Literal["none", "bf16", "fp16", "int8", "int4", "int4_awq", "fp8"] = param(
+        "none", "mlx: int8, int4; trtllm: int8, int4_awq, fp8; bf16 and fp16 only set dtype"
+    )
+
+    prompt: str | None = param(None, "the prompt's text; by default a short passage of English")
+    prompt_file: Path | None = param(None, "a text file (one prompt) or JSONL (one a line)", fingerprint=False)
+    prompt_tokens: int | None = param(None, "a prompt of exactly this many tokens", minimum=1, maximum=MAX_TOKENS)
+    chat_template: bool = param(False, "put each prompt in the model's chat template")
+    batch_size: int = param(1, "sequences generated together", minimum=1, maximum=MAX_BATCH_SIZE)
+    new_tokens: int = param(32, "tokens per sequence; the end token stops nothing", minimum=1, maximum=MAX_TOKENS)
+    temperature: float = param(0.7, "0 is greedy", minimum=0, maximum=100)
+    top_k: int = param(40, "sample from this many tokens; 0 is all", minimum=0)
+    top_p: float = param(0.9, "sample from this much of the probability; 1 is all", minimum=0, maximum=1)
+
+    static_cache: bool = param(False, "transformers: allocate the KV cache once, at its full length")
+    compile: bool = param(False, "transformers: torch.compile the decode step, on a static cache")
+
+    backend: Literal["pytorch", "tensorrt"] = param("pytorch", "trtllm: tensorrt is the saved engines of 1.2 and older")
+    build_mode: Literal["auto", "only", "never"] = param(
+        "auto", "trtllm: auto builds an engine unless it is saved; only stops after that", fingerprint=False
+    )
+    engine_dir: Path | None = param(None, "trtllm: where engines are saved; by default the cache", fingerprint=False)
+    kv_cache_tokens: int | None = param(None, "trtllm: the KV pool; by default what the batch needs", minimum=1)
+    calibration_dataset: str | None = param(None, "trtllm: text that calibrates int4_awq and fp8")
+
+    def __post_init__(self) -> None:
+        self._check_prompt()
+        self._check_precision()
+        if self.top_p == 0:
+            raise Refusal("top_p=0 leaves no token to sample; use a value above 0, or temperature=0 for greedy text")
+        defaults = {field.name: field.default for field in fields(self)}
+        for name, owner in _OWNERS.items():
+            if self.engine != owner and getattr(self, name) != defaults[name]:
+                raise Refusal(f"{name} is for {owner}, and not {self.engine}; set it as --{owner}.{name}")
+        if self.backend == "pytorch" and self.build_mode != "auto":
+            raise Refusal(f"build_mode={self.build_mode} is about saved engines; add --trtllm.backend tensorrt")
+        if self.calibration_dataset and self.quantize not in ("int4_awq", "fp8"):
+            raise Refusal("calibration_dataset is used by quantize=int4_awq and fp8 alone; remove it")
+
+    @property
+    def quantization(self) -> str | None:
+        """What is to be done to the weights, where that is more than a choice of dtype."""
+        return self.quantize if self.quantize in _QUANTIZERS else None
+
+    @property
+    def asked_dtype(self) -> str | None:
+        return _PRECISIONS.get(self.quantize, None if self.dtype == "auto" else self.dtype)
+
+    def _check_prompt(self) -> None:
+        given = [name for name in PROMPT_SOURCES if getattr(self, name) is not None]
+        if len(given) > 1:
+            raise Refusal(f"{' and '.join(given)} each give the prompt; keep one, or set the rest to none")
+        if self.prompt is not None and not self.prompt.strip():
+            raise Refusal("the prompt is empty; give some text, or leave prompt out for the default")
+        if self.prompt_tokens and self.chat_template:
+            raise Refusal("chat_template would add to the exact length that prompt_tokens asks for; keep one")
+
+    def _check_precision(self) -> None:
+        if self.dtype not in ("auto", self.asked_dtype):
+            raise Refusal(f"quantize={self.quantize} contradicts dtype={self.dtype}; keep one")
+        if not self.quantization:
+            return
+        engines = _QUANTIZERS[self.quantize]
+        if self.engine not in engines:
+            fixes = " or ".join(f"--{engine}.quantize {self.quantize}" for engine in engines)
+            raise Refusal(f"{self.engine} cannot quantize to {self.quantize}; set it for one engine, as {fixes}")
+        if self.engine == "trtllm" and self.backend == "pytorch":
+            raise Refusal(
+                f"TensorRT-LLM's pytorch backend cannot quantize to {self.quantize}; give it a checkpoint that is "
+                "quantized already (--trtllm.model), or on version 1.2 and older add --trtllm.backend tensorrt"
+            )

@@ -1,0 +1,174 @@
+"""mlx-lm's models, caches and sampling filters, in a loop shaped like its `generate_step` but over a batch."""
+
+from __future__ import annotations
+
+import importlib.util
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from mlflow_bench import Refusal, Trial, Variant
+from mlflow_bench.workloads.generate import checkpoint
+from mlflow_bench.workloads.generate.config import Config
+from mlflow_bench.workloads.generate.engines import Arrived, Sampling, Unsupported, require
+from mlflow_bench.workloads.generate.prompts import Batch
+from mlflow_bench.workloads.shared.mlx_runtime import start_mlx
+from mlflow_bench.workloads.shared.models import ModelFiles
+
+GROUP_SIZE = 64
+_BITS = {"int4": 4, "int8": 8}
+# mlx-lm's own default.
+_PREFILL_CHUNK = 2048
+
+
+def check_machine(variant: Variant[Config]) -> None:
+    for module in ("mlx", "mlx_lm"):
+        require(module, "run `pip install 'mlflow-bench[mlx-cce]'`")
+    try:
+        import mlx.core as mx
+    except ImportError as error:
+        raise Refusal(f"MLX cannot start ({error}); on Linux, run `pip install 'mlx[cpu]'`") from None
+
+    has = {"mps": mx.metal.is_available(), "cuda": mx.cuda.is_available()}
+    kind = variant.device.partition(":")[0]
+    if kind == "cpu" or has.get(kind, any(has.values())):
+        return
+    if kind != "auto":
+        raise Refusal(f"device={variant.device}, but this build of MLX finds no such device; use --mlx.device cpu")
+    if not variant.named and importlib.util.find_spec("torch") and variant.resolve_torch_device() != "cpu":
+        raise Refusal("this build of MLX has no GPU, and the other engines have; name it in variants to run it anyway")
+
+
+def prepare(variant: Variant[Config], model: ModelFiles, longest_prompt: int, cache: Path) -> None:
+    from mlx_lm.models.cache import make_prompt_cache
+
+    config = variant.config
+    try:
+        network, _ = _load_lazily(config, model)
+    except (ValueError, TypeError, KeyError, OSError, RuntimeError) as error:
+        raise Unsupported(f"mlx-lm cannot load {config.model}: {checkpoint.explain(error)}") from None
+    if config.batch_size > 1 and not all(hasattr(layer, "merge") for layer in make_prompt_cache(network)):
+        raise Unsupported(f"mlx-lm cannot batch {config.model}; use batch_size=1")
+
+
+@contextmanager
+def start(config: Config, trial: Trial, model: ModelFiles) -> Iterator[MlxEngine]:
+    on_gpu = start_mlx(trial)
+    dtype = checkpoint.choose_dtype(config, model, on_gpu=on_gpu)
+
+    import mlx.core as mx
+    from mlx_lm.generate import wired_limit
+    from mlx_lm.utils import get_total_parameters
+
+    with trial.timed("load"):
+        network, settings = _load_lazily(config, model)
+        _cast(network, getattr(mx, dtype))
+        if config.quantization:
+            _quantize(config, network, settings)
+        mx.eval(network.parameters())
+    mx.clear_cache()
+    trial.record(parameters=get_total_parameters(network))
+    trial.effective(dtype=dtype)
+    with wired_limit(network):
+        yield MlxEngine(network, queue_ahead=on_gpu)
+
+
+def _load_lazily(config: Config, model: ModelFiles) -> tuple[Any, dict[str, Any]]:
+    from mlx_lm.utils import load_model
+
+    return load_model(Path(model.path), lazy=True, trust_remote_code=config.trust_remote_code)
+
+
+def _cast(network: Any, dtype: Any) -> None:
+    """A model may keep some weights, such as a router's bias, at the precision that they are stored in."""
+    import mlx.core as mx
+    from mlx.utils import tree_map_with_path
+
+    may_cast = getattr(network, "cast_predicate", lambda path: True)
+
+    def cast(path: str, array: Any) -> Any:
+        return array.astype(dtype) if may_cast(path) and mx.issubdtype(array.dtype, mx.floating) else array
+
+    network.update(tree_map_with_path(cast, network.parameters()))
+
+
+def _quantize(config: Config, network: Any, settings: dict[str, Any]) -> None:
+    from mlx_lm.utils import quantize_model
+
+    quantize_model(network, settings, GROUP_SIZE, _BITS[config.quantize])
+    if not any(hasattr(module, "bits") for module in network.modules()):
+        raise Refusal(
+            f"no layer of {config.model} has a width that {GROUP_SIZE} divides, as MLX needs; remove quantize"
+        )
+
+
+class MlxEngine:
+    """`queue_ahead` queues a position before the last is read, as mlx-lm does, so that a GPU never waits for Python.
+
+    On the CPU, queueing blocks until most of the work is done: it gains nothing, and tokens would be seen late.
+    """
+
+    def __init__(self, network: Any, *, queue_ahead: bool) -> None:
+        self._network = network
+        self._queue_ahead = queue_ahead
+
+    def generate(self, prompts: Batch, new_tokens: int, sampling: Sampling, arrived: Arrived) -> None:
+        import mlx.core as mx
+
+        cache = self._prefill([prompt[:-1] for prompt in prompts])
+
+        def after(tokens: Any) -> Any:
+            return sample(self._network(tokens[:, None], cache=cache)[:, -1], sampling)
+
+        first = after(mx.array([prompt[-1] for prompt in prompts]))
+        arrived(first.tolist())
+        if new_tokens == 1:
+            return
+        tokens = after(first)
+        for _ in range(new_tokens - 2):
+            mx.async_eval(tokens)
+            following = after(tokens)
+            if self._queue_ahead:
+                mx.async_eval(following)
+            arrived(tokens.tolist())
+            tokens = following
+        arrived(tokens.tolist())
+
+    def _prefill(self, rows: Batch) -> list[Any]:
+        """Only the cache is evaluated, so no logits are computed for these tokens."""
+        import mlx.core as mx
+        from mlx_lm.models.cache import make_prompt_cache
+
+        cache = make_prompt_cache(self._network)
+        lengths = [len(row) for row in rows]
+        padding = [max(lengths) - length for length in lengths]
+        if len(rows) > 1:
+            cache = [layer.merge([layer] * len(rows)) for layer in cache]
+        if any(padding):
+            for layer in cache:
+                layer.prepare(lengths=lengths, right_padding=padding)
+        ids = mx.array([row + [0] * count for row, count in zip(rows, padding, strict=True)])
+        for start in range(0, max(lengths), _PREFILL_CHUNK):
+            self._network(ids[:, start : start + _PREFILL_CHUNK], cache=cache)
+            mx.eval([layer.state for layer in cache])
+            mx.clear_cache()
+        if any(padding):
+            for layer in cache:
+                layer.finalize()
+        return cache
+
+
+def sample(logits: Any, sampling: Sampling) -> Any:
+    """mlx-lm's `make_sampler` filters in the opposite order to the other engines, which keeps other tokens."""
+    import mlx.core as mx
+    from mlx_lm.sample_utils import apply_top_k, apply_top_p
+
+    if sampling.greedy:
+        return mx.argmax(logits, axis=-1)
+    logits = logits.astype(mx.float32) / sampling.temperature
+    if sampling.top_k:
+        logits = apply_top_k(logits, sampling.top_k)
+    if sampling.top_p < 1:
+        logits = apply_top_p(logits - mx.logsumexp(logits, axis=-1, keepdims=True), sampling.top_p)
+    return mx.random.categorical(logits)

@@ -1,0 +1,84 @@
+"""Runs the generate workload's `prepare` and trials in this process, on the real Trial and Variant."""
+
+import json
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from mlflow_bench import Case, Trial, Variant
+from mlflow_bench.workloads.generate import generate
+from mlflow_bench.workloads.generate.config import Config
+
+STAND_IN = Path(__file__).with_name("trtllm_stand_in")
+SETTINGS = {"device": "auto", "threads": 0, "seed": 42, "nproc": 1, "nnodes": 1, "warmup": 1, "steps": 2}
+
+
+@dataclass
+class Record:
+    """Takes the runner's place at the other end of the channel."""
+
+    events: list = field(default_factory=list)
+
+    def emit(self, kind, /, **fields):
+        self.events.append((kind, json.loads(json.dumps(fields))))
+
+    def ask(self, kind, /, **fields):
+        self.emit(kind, **fields)
+        return {"lockstep": False, "energy_window_s": 0.0}
+
+    def all(self, kind):
+        return [fields for each, fields in self.events if each == kind]
+
+    def merged(self, kind, key):
+        return {name: value for fields in self.all(kind) for name, value in fields[key].items()}
+
+    @property
+    def values(self):
+        return self.merged("values", "values")
+
+    @property
+    def effective(self):
+        return self.merged("effective", "params")
+
+    @property
+    def steps(self):
+        return [step for step in self.all("step") if step["index"] >= 0]
+
+    @property
+    def greedy(self):
+        [output] = self.all("output")
+        return [[int(token) for token in row] for row in output["rows"]]
+
+    @property
+    def table(self):
+        [table] = self.all("table")
+        return table["rows"]
+
+
+def run_in_process(folder, model, *, named=True, trial=True, **options):
+    """`options` are parameters and settings. The folder holds the case's scratch files and the cache."""
+    settings = {name: options.pop(name, default) for name, default in SETTINGS.items()}
+    config, record = Config(model=str(model), **options), Record()
+    job = {"id": 0, "name": config.engine, "named": named, "settings": settings, "artifacts": folder, "round": 0}
+    generate.prepare(Case((Variant(record, job, config),), folder, folder / "cache"))
+    if trial and not record.all("skip") and not record.all("finish"):
+        generate(config, Trial(record, job | {"prepared": record.merged("share", "values"), "folder": folder}, 0, 0))
+    return record
+
+
+def plain_greedy(model, prompt, count, dtype="float32"):
+    """The most likely token each time, with no cache, no batch and no generation settings."""
+    import torch
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    network = AutoModelForCausalLM.from_pretrained(model, dtype=getattr(torch, dtype))
+    ids = AutoTokenizer.from_pretrained(model).encode(prompt)
+    with torch.no_grad():
+        for _ in range(count):
+            ids.append(int(network(torch.tensor([ids])).logits[0, -1].argmax()))
+    return ids[-count:]
+
+
+def write_prompts(folder, prompts):
+    path = folder / "prompts.jsonl"
+    path.write_text("".join(json.dumps({"prompt": prompt}) + "\n" for prompt in prompts))
+    return path
