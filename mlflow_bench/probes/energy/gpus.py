@@ -23,11 +23,12 @@ def card_sources(cards: Sequence[Card]) -> list[Source]:
         name = card.sensor
         if card in counting and card not in faulty:
             sources.append(Source(name, "counter", card.energy_j, _MAX_W, card=card))
-        elif attempt(card.instant_power_w):
-            sources.append(Source(name, "integrated power", card.instant_power_w, _MAX_W, is_counter=False, card=card))
         elif attempt(card.average_power_w):
             read = card.average_power_w
             sources.append(Source(name, "integrated average power", read, _MAX_W, is_counter=False, lag_s=1, card=card))
+        # The last choice: unlike an average, it misses whatever happens between two readings.
+        elif attempt(card.instant_power_w):
+            sources.append(Source(name, "integrated power", card.instant_power_w, _MAX_W, is_counter=False, card=card))
     return sources
 
 

@@ -30,9 +30,9 @@ class Config:
     cache_dir: str | None = param(None, "where hub models are kept", fingerprint=False)
 
     dataset: str = param(SYNTHETIC, "synthetic, builtin (Python's manual), a text file or a hub dataset")
-    dataset_name: str | None = param(None, "a hub dataset's subset")
-    dataset_split: str = param("train", "a hub dataset's split")
-    dataset_column: str | None = param(None, "the column with the text; by default text, or content")
+    dataset_config: str | None = param(None, "a hub dataset's subset")
+    split: str = param("train", "a hub dataset's split")
+    text_column: str | None = param(None, "the column with the text; by default text, or content")
     batch_size: int = param(1, "sequences in one rank's forward pass", minimum=1)
     seq_len: int = param(128, "tokens in a sequence", minimum=2)
     grad_accum: int = param(1, "forward and backward passes in a step", minimum=1)
@@ -63,7 +63,7 @@ class Config:
         if not self.dataset.strip():
             raise Refusal(f"dataset is empty; give {SYNTHETIC}, {BUILT_IN_TEXT}, a text file or a hub dataset")
         if self.dataset.lower() in (SYNTHETIC, BUILT_IN_TEXT) and (
-            self.dataset_name or self.dataset_column or self.dataset_split != "train"
+            self.dataset_config or self.text_column or self.split != "train"
         ):
             raise Refusal(f"dataset={self.dataset} has no subset, split or column; name a file or a hub dataset")
 

@@ -89,7 +89,7 @@ def _check_memory(variant: Variant[Config], model: Any, hardware: Hardware, dtyp
     needed *= 1 if hardware.is_card else variant.nproc
     if needed > hardware.memory_bytes:
         raise Refusal(
-            f"{variant.config.model} needs {needed / _GIB:.1f} GiB for weights, gradients and AdamW's state in {dtype}, "
+            f"{variant.config.model} needs {needed / _GIB:.1f} GiB for {dtype} weights, gradients and AdamW state, "
             f"and the {hardware.name} has {hardware.memory_bytes / _GIB:.1f} GiB; "
             "choose a smaller model, or parallel=fsdp over more GPUs"
         )
@@ -107,9 +107,9 @@ def _pack_text(variant: Variant[Config], files: ModelFiles, folder: Path, vocab_
         rows=(variant.n_warmup + variant.n_steps) * variant.world_size * config.grad_accum * config.batch_size,
         length=config.seq_len,
         folder=folder,
-        split=config.dataset_split,
-        column=config.dataset_column,
-        name=config.dataset_name,
+        split=config.split,
+        column=config.text_column,
+        name=config.dataset_config,
         trust_remote_code=config.trust_remote_code,
     )
     if (largest := np.load(packed.path, mmap_mode="r").max()) >= vocab_size:
