@@ -50,7 +50,8 @@ def _prepare_variant(variant: Variant[Config], flags: Flags, device: str, scratc
 
     # The library downloads only the shards that it needs, which matters for a large verifier.
     is_folder = Path(args.verifier_name_or_path).is_dir()
-    variant.describe(model_revision=fetch_model(args.verifier_name_or_path, weights=is_folder).revision)
+    verifier = fetch_model(args.verifier_name_or_path, weights=is_folder)
+    variant.describe(model_revision=verifier.revision)
     try:
         if config.text:
             args.data_path = write_dataset(variant, args, scratch, device)
@@ -75,6 +76,9 @@ def _prepare_variant(variant: Variant[Config], flags: Flags, device: str, scratc
     variant.record(trainable_parameters=sum(each.numel() for each in model.parameters() if each.requires_grad))
     # Looking for a mask token loads the tokenizer, which no trial needs to do again.
     args.mask_token_id = built.mask_token_id
+    if not args.from_pretrained:
+        # The shards are in this folder now, so every trial reads the logged revision, and needs no network.
+        args.verifier_name_or_path = verifier.path
     variant.share(args=vars(args), synthetic=flags.synthetic, served_as=flags.values["verifier_name_or_path"])
 
 
