@@ -23,7 +23,9 @@ def check_settings(plan: Plan) -> None:
     if several_ranks and settings.schedule == "lockstep":
         raise Refusal("schedule=lockstep cannot run several ranks; use schedule=sequential")
     if settings.node_rank >= settings.nnodes:
-        raise Refusal(f"node_rank={settings.node_rank} needs more nodes than nnodes={settings.nnodes}; it counts from 0")
+        raise Refusal(
+            f"node_rank={settings.node_rank} needs more nodes than nnodes={settings.nnodes}; it counts from 0"
+        )
     if settings.nnodes > 1 and not settings.master_addr:
         raise Refusal("several nodes need master_addr, the address of node 0")
     _check_gate(plan)
@@ -44,7 +46,7 @@ def check_with_workload(plan: Plan, inspector: Inspector) -> None:
         with ExitStack() as stack:
             there = inspector if python == inspector.python else stack.enter_context(Inspector(python))
             if missing := there.missing(workload.requires):
-                fix = workload.install or f"pip install {' '.join(missing)}"
+                fix = workload.install_command(missing)
                 raise Refusal(f"{workload.name} needs {', '.join(missing)}, which {python} lacks; install with: {fix}")
 
 

@@ -23,6 +23,7 @@ class Overrides:
 
     name: str
     values: dict[str, Any]
+    named: bool = False
 
 
 def check_size(count: int) -> None:
@@ -60,15 +61,14 @@ def make_cases(workload: WorkloadSpec, words: Vocabulary, layers: Sequence[Optio
     return list(cases.values())
 
 
-def make_variants(
-    workload: WorkloadSpec, words: Vocabulary, layers: Sequence[Options], vary: Axes
-) -> tuple[list[Overrides], bool]:
-    """Named variants times `vary`, and whether the user asked for them."""
+def make_variants(workload: WorkloadSpec, words: Vocabulary, layers: Sequence[Options], vary: Axes) -> list[Overrides]:
+    """Named variants times `vary`."""
     defined = {
         name: words.overrides(from_code(values, f"{workload.name}'s variant {name!r}"), "a variant")
         for name, values in workload.variants.items()
     }
     chosen: list[str] = []
+    adjusted = set()
     for layer in layers:
         given = layer.get("variants")
         if given and isinstance(given.value, dict):
@@ -82,19 +82,21 @@ def make_variants(
             variant, dot, name = key.rpartition(".")
             if dot:
                 found = _find_variant(variant, each, list(defined))
+                adjusted.add(found)
                 defined[found] = defined[found] | words.overrides(Given({name: each}), "a variant")
-    named = bool(chosen or vary)
-    bases = [Overrides(name, defined[name]) for name in (chosen if named else defined)]
+    asked = bool(chosen or vary)
+    bases = [Overrides(name, defined[name], asked or name in adjusted) for name in (chosen if asked else defined)]
+    if unused := adjusted - {base.name for base in bases}:
+        raise Refusal(f"an option is given for the variant {min(unused)!r}, which is not run; add it to variants")
     for base in bases:
         if not base.name.strip() or len(base.name) > _LONGEST_NAME or not base.name.isprintable():
             raise Refusal(f"the variant name {base.name!r} must be 1 to {_LONGEST_NAME} printable characters")
         if both := base.values.keys() & vary.keys():
             raise Refusal(f"{min(both)} is set by both vary and the variant {base.name!r}; keep it in one")
-    variants = [
-        Overrides(", ".join(filter(None, [base.name, case_label(point)])) or "default", base.values | point)
-        for base, point in product(bases or [Overrides("", {})], _points(vary))
+    return [
+        Overrides(", ".join(filter(None, [base.name, case_label(point)])) or "default", base.values | point, base.named)
+        for base, point in product(bases or [Overrides("", {}, named=True)], _points(vary))
     ]
-    return variants, named
 
 
 def last(layers: Sequence[Options], name: str) -> Given | None:

@@ -29,7 +29,7 @@ class Settings:
     rounds: int = param(6, "trials per variant; a verdict needs 2 or more", minimum=1, maximum=1000)
     schedule: Literal["auto", "sequential", "lockstep"] = param("auto", "how a round's trials take turns")
     sensors: str = param("auto", "energy sensors: auto, none, or a list such as nvml:0,rapl")
-    energy_window: float = param(5.0, "seconds of sustained work behind an energy figure", minimum=0.5, maximum=3600)
+    energy_window: float = param(5.0, "seconds of sustained work behind an energy figure", minimum=1, maximum=3600)
     watts_per_core: float | None = param(None, "gives an estimate of energy from CPU time", minimum=0.001, maximum=1000)
     timeout: float = param(1800.0, "seconds without progress after which a trial is ended", minimum=0.1)
     margin: str = param("2%", "the band within which variants are the same")
@@ -78,6 +78,9 @@ class WorkloadSpec:
     aliases: dict[str, str]
     passthrough: str | None
     distributed: bool
+
+    def install_command(self, missing: list[str]) -> str:
+        return self.install or f"pip install {' '.join(missing)}"
 
 
 @dataclass(frozen=True)

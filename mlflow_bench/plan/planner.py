@@ -78,7 +78,7 @@ def _pass_through(workload: WorkloadSpec, options: Options, flags: list[str]) ->
 def _translate(inspector: Inspector, target: str, words: Vocabulary, options: Options) -> Options:
     """The options under their canonical names, as the workload rewrote them."""
     options = words.rename(options)
-    texts = {name: given.value for name, given in options.items() if isinstance(given.value, str)}
+    texts = {name: given.value if isinstance(given.value, str) else "" for name, given in options.items()}
     if not texts:
         return options
     where = next(iter(options.values())).where.partition(", line")[0]
@@ -86,8 +86,10 @@ def _translate(inspector: Inspector, target: str, words: Vocabulary, options: Op
         rewritten = inspector.translate(target, texts)
     except Refusal as refusal:
         raise Given(None, where).refuse(str(refusal)) from None
-    kept = {name: given for name, given in options.items() if name not in texts or rewritten.get(name) == given.value}
-    return kept | words.rename({name: Given(text, where) for name, text in rewritten.items() if texts.get(name) != text})
+    kept = {name: given for name, given in options.items() if rewritten.get(name) == texts[name]}
+    return kept | words.rename(
+        {name: Given(text, where) for name, text in rewritten.items() if texts.get(name) != text}
+    )
 
 
 def _assemble(workload: WorkloadSpec, words: Vocabulary, layers: list[Options], arguments: tuple[str, ...]) -> Plan:
@@ -110,12 +112,18 @@ def _assemble(workload: WorkloadSpec, words: Vocabulary, layers: list[Options], 
                 raise words.unknown(name, given)
     vary = read_axes(words, last(layers, "vary"), "vary")
     cases = make_cases(workload, words, layers, vary)
-    variants, named = make_variants(workload, words, layers, vary)
+    variants = make_variants(workload, words, layers, vary)
     check_size(len(cases) * len(variants))
     planned = []
     for position, case in enumerate(cases):
         each_variant = tuple(
-            _variant(workload, position * len(variants) + index, variant.name, named, base | case.values | variant.values)
+            _variant(
+                workload,
+                position * len(variants) + index,
+                variant.name,
+                variant.named,
+                base | case.values | variant.values,
+            )
             for index, variant in enumerate(variants)
         )
         planned.append(CasePlan(case.name, case.values, each_variant))

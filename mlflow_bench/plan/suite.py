@@ -21,7 +21,9 @@ def read_suite(path: Path) -> tuple[Given, Options]:
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         began = f" ({error.context}, from line {error.context_mark.line + 1})" if error.context_mark else ""
-        hint = "indent with spaces, not tabs" if "\\t" in str(error.problem) else "check indentation, quotes and brackets"
+        hint = (
+            "indent with spaces, not tabs" if "\\t" in str(error.problem) else "check indentation, quotes and brackets"
+        )
         raise Refusal(f"{path}, line {line}: not valid YAML: {error.problem}{began}; {hint}") from None
     except yaml.YAMLError as error:
         raise Refusal(f"{path} is not a text file ({str(error).splitlines()[0]}); save it as UTF-8 YAML") from None

@@ -43,7 +43,9 @@ def gates(text: str | None) -> dict[str, float]:
         if not colon:
             raise Refusal(f"gate got {part!r}; write it as METRIC:PERCENT, such as step_ms:5%")
         if lower_is_better(metric) is None:
-            raise Refusal(f"{metric!r} is no time, rate, memory or energy to gate on; {suggest(metric, _COMMON_METRICS)}")
+            raise Refusal(
+                f"{metric!r} is no time, rate, memory or energy to gate on; {suggest(metric, _COMMON_METRICS)}"
+            )
         found[metric] = percentage(threshold, f"the gate on {metric}")
     return found
 
@@ -51,7 +53,9 @@ def gates(text: str | None) -> dict[str, float]:
 def _scalar(parameter: Parameter, given: Given) -> Any:
     name = parameter.name
     if given.value is None or isinstance(given.value, (list, dict)):
-        found = {list: "a list; to try several, use vary or matrix", dict: "a mapping"}.get(type(given.value), "nothing")
+        found = {list: "a list; to try several, use vary or matrix", dict: "a mapping"}.get(
+            type(given.value), "nothing"
+        )
         raise given.refuse(f"{name} must be {_EXPECTED[parameter.kind]}, and got {found}")
     text = spell(given.value)
     if len(text) > _LONGEST or "\0" in text:

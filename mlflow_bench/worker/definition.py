@@ -108,7 +108,8 @@ def workload(
         install: The command that installs them.
         aliases: Other spellings of parameters and settings, as `{"iters": "steps"}`.
         translate: Rewrites the options of the command line, and then of a suite's top level, where
-            renaming is not enough. Names come with `_` and after `aliases`; values are text.
+            renaming is not enough. Names come with `_` and after `aliases`. Values are text; a
+            suite's list or mapping is shown as "", and kept if it comes back so.
         passthrough: The text parameter that receives whatever follows `--`, shell-quoted.
         distributed: The function can run on several ranks.
         **settings: Defaults for the settings that every workload has, as `steps=20, warmup=3`.

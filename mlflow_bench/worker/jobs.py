@@ -7,6 +7,7 @@ import importlib.util
 import json
 import random
 import signal
+import time
 import traceback
 from pathlib import Path
 from typing import Any
@@ -43,7 +44,9 @@ def main(folder: str) -> int:
     except (Exception, SystemExit) as error:
         if not isinstance(error, Refusal):
             traceback.print_exc()
-        channel.emit("exit", status="failed", reason=_explain(error), refused=isinstance(error, Refusal))
+        channel.emit(
+            "exit", status="failed", reason=_explain(error), refused=isinstance(error, Refusal), at=time.time()
+        )
         return 1
     channel.emit("exit", status="finished")
     return 0
@@ -90,7 +93,7 @@ def _prepare(channel: Channel, job: dict[str, Any]) -> None:
     workload = load(job["target"])
     assert workload.prepare is not None
     for case in job["cases"]:
-        channel.emit("preparing", case=case["label"])
+        channel.emit("preparing", case=case["index"])
         variants = tuple(Variant(channel, each, build_config(workload, each["params"])) for each in case["variants"])
         workload.prepare(Case(variants, Path(case["folder"]), Path(job["cache"])))
 

@@ -62,7 +62,7 @@ class Loop:
         elif 0 < position < self._steps and self._lockstep:
             self._channel.ask("turn")
         if self._shared:
-            self._channel.emit("beat")
+            self._channel.emit("beat", at_barrier=True)
             ranks.barrier()
             self.device.synchronize()
         if position in (0, self._steps):

@@ -17,7 +17,7 @@ from mlflow_bench.worker.step import number
 
 class Recorder:
     """Attributes:
-    device, threads, seed, nproc, nnodes: The settings of these names.
+    device, threads, seed, nproc, nnodes, schedule: The settings of these names.
     n_warmup, n_steps: The settings `warmup` and `steps`.
     world_size: Ranks over all nodes.
     """
@@ -30,6 +30,7 @@ class Recorder:
         self.seed: int = settings["seed"]
         self.nproc: int = settings["nproc"]
         self.nnodes: int = settings["nnodes"]
+        self.schedule: str = settings["schedule"]
         self.n_warmup: int = settings["warmup"]
         self.n_steps: int = settings["steps"]
         self.world_size = self.nproc * self.nnodes

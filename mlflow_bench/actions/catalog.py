@@ -1,0 +1,68 @@
+"""Which workloads there are, and what each one takes."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from mlflow_bench.errors import Refusal
+from mlflow_bench.keys import case_label, spell
+from mlflow_bench.plan import targets
+from mlflow_bench.plan.inspector import Inspector
+from mlflow_bench.plan.model import Parameter
+from mlflow_bench.plan.options import Given
+from mlflow_bench.plan.suite import read_suite
+from mlflow_bench.plan.vocabulary import SETTINGS, TRIAL_SETTINGS
+
+_STRUCTURE = [
+    ("--variants A,B", "which named variants run, in order; the first is the baseline"),
+    ("--vary NAME=1,2", "make variants from any parameter"),
+    ("--matrix NAME=1,2;OTHER=3,4", "make cases"),
+    ("--VARIANT.NAME VALUE", "set a parameter of one variant"),
+]
+
+
+@dataclass(frozen=True)
+class Entry:
+    """`problem` says why it cannot be loaded, and `lacking` what to install."""
+
+    name: str
+    summary: str = ""
+    problem: str | None = None
+    lacking: str | None = None
+
+
+def installed_workloads() -> list[Entry]:
+    entries = []
+    with Inspector() as inspector:
+        for name, target in sorted(targets.installed().items()):
+            try:
+                workload = inspector.describe(target)
+                missing = inspector.missing(workload.requires)
+            except Refusal as refusal:
+                entries.append(Entry(name, problem=str(refusal)))
+            else:
+                lacking = f"needs {', '.join(missing)}: {workload.install_command(missing)}" if missing else None
+                entries.append(Entry(name, workload.summary, lacking=lacking))
+    return entries
+
+
+def manual(target: str) -> tuple[str, dict[str, list[tuple[str, str]]]]:
+    """A workload's summary, and titled lists of terms with their meanings."""
+    named, folder = Given(target), Path()
+    if targets.is_suite(target):
+        named, folder = read_suite(Path(target))[0], Path(target).parent
+    with Inspector() as inspector:
+        workload = inspector.describe(targets.resolve(named, folder))
+    defaults = workload.settings | workload.matrix
+    return f"{workload.name}: {workload.summary}".removesuffix(": "), {
+        "Parameters": [_row(each, defaults) for each in workload.parameters.values()],
+        "Variants": [(name, case_label(values) or "the defaults") for name, values in workload.variants.items()],
+        "Settings": _STRUCTURE + [_row(each, defaults) for each in (TRIAL_SETTINGS | SETTINGS).values()],
+        "Other spellings": [(f"--{alias}", f"--{name}") for alias, name in workload.aliases.items()],
+    }
+
+
+def _row(parameter: Parameter, defaults: dict[str, Any]) -> tuple[str, str]:
+    default = "(required)" if parameter.required else spell(defaults.get(parameter.name, parameter.default)) or '""'
+    kind = "|".join(map(spell, parameter.choices)) or parameter.kind + (" list" if parameter.many else "")
+    return f"--{parameter.name} {default}", f"{parameter.help} [{kind}]".strip()

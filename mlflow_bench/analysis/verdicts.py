@@ -1,0 +1,86 @@
+"""Adding verdicts to a benchmark's result."""
+
+from collections.abc import Mapping, Sequence
+from typing import Literal
+
+from mlflow_bench.analysis.agreement import agreements
+from mlflow_bench.analysis.comparisons import compare_variants
+from mlflow_bench.analysis.conclusions import conclude
+from mlflow_bench.analysis.gate import check_gates
+from mlflow_bench.analysis.settling import still_warming
+from mlflow_bench.results.model import Agreement, Comparison, Conclusion, Result, VariantResult
+
+
+def judge_pair(
+    baseline: VariantResult,
+    candidate: VariantResult,
+    margin: float,
+    method: Literal["paired", "separate"] = "paired",
+    gated: Sequence[str] = (),
+) -> tuple[list[Comparison], list[Agreement], Conclusion]:
+    comparisons = compare_variants(baseline, candidate, margin, method, gated)
+    agreed = agreements(baseline, candidate)
+    return comparisons, agreed, conclude(baseline, candidate, comparisons, agreed)
+
+
+def judge(result: Result, thresholds: Mapping[str, float], against_history: Sequence[Comparison] = ()) -> Result:
+    """Compare each case's variants with its baseline: the first that was not skipped."""
+    comparisons, agreed, conclusions, warnings = [], [], [], list(result.warnings)
+    gated = list(against_history)
+    for variants in result.cases().values():
+        baseline, *candidates = [each for each in variants if each.status != "skipped"] or variants[:1]
+        for candidate in candidates:
+            compared, outputs, conclusion = judge_pair(baseline, candidate, result.margin, gated=list(thresholds))
+            gated += compared
+            if all("step_ms" in side.metrics and side.status != "failed" for side in (baseline, candidate)):
+                comparisons += [each for each in compared if each.ratio is not None]
+                agreed += outputs
+                conclusions.append(conclusion)
+                warnings += [
+                    f"{candidate.title}: {each.metric} is not compared: {each.note}"
+                    for each in compared
+                    if _unlike(each)
+                ]
+                warnings += [
+                    f"{candidate.title} did NOT compute what {baseline.name} did: {o.detail}"
+                    for o in outputs
+                    if not o.agree
+                ]
+        if not candidates and not against_history:
+            gated += [_alone(baseline, metric) for metric in thresholds]
+    return result.model_copy(
+        update={
+            "variants": [_with_warnings(each) for each in result.variants],
+            "comparisons": [*comparisons, *(each for each in against_history if each.ratio is not None)],
+            "agreements": agreed,
+            "conclusions": conclusions,
+            "warnings": warnings,
+            "gates": check_gates(gated, thresholds, fail_inconclusive=result.settings.get("gate_inconclusive", False)),
+        }
+    )
+
+
+def _unlike(comparison: Comparison) -> bool:
+    headline = comparison.metric in ("peak_memory_mib", "energy_j_per_step")
+    return headline and (comparison.note or "").startswith("unlike sources")
+
+
+def _alone(variant: VariantResult, metric: str) -> Comparison:
+    return Comparison(
+        case=variant.case,
+        case_label=variant.case_label,
+        baseline=variant.name,
+        candidate=variant.name,
+        metric=metric,
+        ratio=None,
+        ci=None,
+        verdict="inconclusive",
+        note="the other variants were skipped",
+    )
+
+
+def _with_warnings(variant: VariantResult) -> VariantResult:
+    found = [still_warming(variant)]
+    if count := variant.metrics.get("nan_count"):
+        found.append(f"{count:.0f} losses were not finite")
+    return variant.model_copy(update={"warnings": [*variant.warnings, *filter(None, found)]})

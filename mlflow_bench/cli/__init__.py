@@ -1,0 +1,43 @@
+"""The `mlflow-bench` command. Each subcommand imports its work only when it runs, so help is instant."""
+
+import signal
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+import click
+
+from mlflow_bench import __version__
+from mlflow_bench.cli import doctor, listing, run
+from mlflow_bench.cli.status import BAD_INPUT, INTERRUPTED
+from mlflow_bench.errors import Refusal
+from mlflow_bench.redaction import redact
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(__version__)
+def commands() -> None:
+    """LLM benchmarks that log to MLflow, with verdicts that can be believed.
+
+    Exit status: 0 done, 1 a trial failed, 2 bad usage or input, 3 a gate failed, 130 interrupted.
+    """
+
+
+for _module in (run, listing, doctor):
+    commands.add_command(_module.command)
+
+
+def main(arguments: Sequence[str] | None = None) -> NoReturn:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        status = commands.main(arguments, prog_name="mlflow-bench", standalone_mode=False)
+    except Refusal as refusal:
+        click.echo(f"error: {redact(str(refusal))}", err=True)
+        status = BAD_INPUT
+    except click.ClickException as error:
+        error.show()
+        status = BAD_INPUT
+    except (click.Abort, KeyboardInterrupt):
+        click.echo("interrupted", err=True)
+        status = INTERRUPTED
+    sys.exit(status or 0)

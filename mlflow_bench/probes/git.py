@@ -1,0 +1,50 @@
+"""The commit of the code under test."""
+
+import json
+import subprocess
+from contextlib import suppress
+from importlib.metadata import distributions
+from pathlib import Path
+
+
+def facts(file: str) -> dict[str, str]:
+    """Of the repository that holds `file`. Empty where there is none."""
+    path = Path(file).resolve()
+    for folder in path.parents:
+        # A virtual environment often lies inside a repository that has nothing to do with it.
+        if folder.name in ("site-packages", "dist-packages"):
+            return _installed_from(folder, path.relative_to(folder))
+    commit = _git(path.parent, "rev-parse", "HEAD")
+    changes = _git(path.parent, "status", "--porcelain", "--untracked-files=all")
+    if not commit or changes is None:
+        return {}
+    tracked = _git(path.parent, "ls-files", "--error-unmatch", "--", f":(literal){path.name}")
+    # Untracked results and logs change nothing that runs; untracked code may.
+    dirty = not tracked or any(not line.startswith("??") or line.endswith(".py") for line in changes.splitlines())
+    found = {
+        "git_commit": commit,
+        "git_dirty": str(dirty).lower(),
+        "git_branch": _git(path.parent, "branch", "--show-current"),
+        "git_remote": _git(path.parent, "remote", "get-url", "origin"),
+    }
+    return {name: value for name, value in found.items() if value}
+
+
+def _git(folder: Path, *arguments: str) -> str | None:
+    try:
+        command = ["git", "--no-optional-locks", *arguments]
+        done = subprocess.run(command, cwd=folder, capture_output=True, errors="replace", timeout=30, check=True)
+    except (OSError, subprocess.SubprocessError):
+        return None
+    return done.stdout.strip()
+
+
+def _installed_from(site: Path, relative: Path) -> dict[str, str]:
+    """pip records the commit of a package that it installed from a git URL."""
+    for distribution in distributions(path=[str(site)]):
+        with suppress(KeyError, ValueError):
+            origin = json.loads(distribution.read_text("direct_url.json") or "{}")
+            commit = origin["vcs_info"]["commit_id"]
+            if any(Path(each) == relative for each in distribution.files or ()):
+                return {"git_commit": commit, "git_remote": origin["url"]}
+    return {}

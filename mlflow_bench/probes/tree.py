@@ -1,0 +1,65 @@
+"""Memory and CPU time of a process and its descendants."""
+
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+
+import psutil
+
+from mlflow_bench.worker.rss import MIB
+
+
+@dataclass(frozen=True)
+class TreeReading:
+    pids: frozenset[int]
+    rss_mib: float
+    cpu_s: float
+    children_cpu_s: float
+
+
+def descendants(pid: int) -> list[psutil.Process]:
+    try:
+        return psutil.Process(pid).children(recursive=True)
+    except psutil.Error:
+        return []
+
+
+def read_tree(pid: int) -> TreeReading | None:
+    """None once the process is gone. A descendant counts with its private pages, so none counts twice."""
+    try:
+        root = psutil.Process(pid)
+        resident, times = root.memory_info().rss, root.cpu_times()
+    except psutil.Error:
+        return None
+    if not resident:
+        return None
+    children = descendants(pid)
+    children_cpu_s = times.children_user + times.children_system + _cpu_s(children)
+    return TreeReading(
+        pids=frozenset({pid, *(child.pid for child in children)}),
+        rss_mib=(resident + sum(_private_bytes(child, resident) for child in children)) / MIB,
+        cpu_s=times.user + times.system + children_cpu_s,
+        children_cpu_s=children_cpu_s,
+    )
+
+
+def _cpu_s(processes: Iterable[psutil.Process]) -> float:
+    total = 0.0
+    for process in processes:
+        with suppress(psutil.Error):
+            times = process.cpu_times()
+            total += times.user + times.system + times.children_user + times.children_system
+    return total
+
+
+def _private_bytes(process: psutil.Process, root_resident: int) -> int:
+    with suppress(psutil.Error):
+        try:
+            memory = process.memory_full_info()
+        except psutil.AccessDenied:
+            return int(process.memory_info().rss)
+        # Between vfork and exec a child shows its parent's pages as its own.
+        if abs(memory.rss - root_resident) < MIB and memory.uss > memory.rss / 2:
+            return 0
+        return int(memory.uss)
+    return 0

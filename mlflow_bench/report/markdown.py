@@ -1,0 +1,26 @@
+"""Blocks as Markdown, for a pull request or a run's description."""
+
+import re
+from collections.abc import Sequence
+
+from mlflow_bench.report.document import Block, Heading, Line
+
+
+def escape(text: str) -> str:
+    """An underscore inside a word is no markup, so metric keys stay readable."""
+    text = re.sub(r"[\\`*\[\]|~#!$]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", " ".join(text.split()))
+    return text.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
+
+
+def render(blocks: Sequence[Block]) -> str:
+    parts = []
+    for block in blocks:
+        if isinstance(block, Heading):
+            parts.append(f"### {escape(block.text)}")
+        elif isinstance(block, Line):
+            parts.append(escape(block.text))
+        else:
+            rule = ["---:" if index in block.numeric else "---" for index in range(len(block.header))]
+            rows = [map(escape, block.header), rule, *(map(escape, row) for row in block.rows)]
+            parts.append("\n".join(f"| {' | '.join(row)} |" for row in rows))
+    return "\n\n".join(parts) + "\n"

@@ -1,0 +1,37 @@
+"""Blocks on the terminal. Users' text is never read as markup or as escape codes."""
+
+import re
+import sys
+from collections.abc import Sequence
+
+from rich import box
+from rich.console import Console
+from rich.table import Table as RichTable
+from rich.text import Text
+
+from mlflow_bench.report.document import Block, Heading, Line
+
+_STYLES = {"better": "green", "worse": "red", "mixed": "yellow", "warning": "yellow"}
+
+
+def show(blocks: Sequence[Block]) -> None:
+    # In a log file nothing must be cut to fit a width that nobody has.
+    console = Console(highlight=False, width=None if sys.stdout.isatty() else 240)
+    for block in blocks:
+        if isinstance(block, Heading):
+            console.print()
+            console.print(_text(block.text, "bold"), soft_wrap=True)
+        elif isinstance(block, Line):
+            console.print(_text(block.text, _STYLES.get(block.tone, "")), soft_wrap=True)
+        else:
+            table = RichTable(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
+            for index, name in enumerate(block.header):
+                table.add_column(_text(name), justify="right" if index in block.numeric else "left", overflow="fold")
+            for row, tone in zip(block.rows, block.tones or [""] * len(block.rows), strict=True):
+                table.add_row(*map(_text, row[:-1]), _text(row[-1], _STYLES.get(tone, "")))
+            console.print(table)
+            console.print()
+
+
+def _text(text: str, style: str = "") -> Text:
+    return Text(re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]", " ", text), style=style)

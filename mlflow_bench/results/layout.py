@@ -1,0 +1,36 @@
+"""Where a benchmark's files are on local disk."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Variants are numbered in the order of the result file, since their names need not suit a file system."""
+
+    folder: Path
+
+    @property
+    def journal(self) -> Path:
+        return self.folder / "journal.jsonl"
+
+    @property
+    def result(self) -> Path:
+        return self.folder / "result.json"
+
+    @property
+    def report(self) -> Path:
+        return self.folder / "report.html"
+
+    @property
+    def outputs(self) -> Path:
+        return self.folder / "output"
+
+    def output(self, variant: int, round: int) -> Path:
+        return self.outputs / f"variant-{variant}" / f"round-{round}.txt"
+
+    def preparation_output(self, first_variant: int) -> Path:
+        return self.outputs / f"prepare-{first_variant}.txt"
+
+    def artifacts(self, variant: int) -> Path:
+        return self.folder / "artifacts" / f"variant-{variant}"

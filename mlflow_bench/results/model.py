@@ -1,0 +1,161 @@
+"""The result of a benchmark, which is also the result file."""
+
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from mlflow_bench.results.journal import SCHEMA
+
+Status = Literal["finished", "failed", "skipped", "interrupted"]
+Verdict = Literal["better", "worse", "same", "inconclusive"]
+
+
+class _Model(BaseModel):
+    # Strict JSON has no NaN, so a non-finite step value is the text "NaN", "Infinity" or "-Infinity".
+    model_config = ConfigDict(frozen=True, ser_json_inf_nan="strings", populate_by_name=True)
+
+
+class Output(_Model):
+    """What a trial computed. Without a tolerance it is compared exactly."""
+
+    rows: list[list[float]]
+    tolerance: float | None = None
+
+
+class Round(_Model):
+    """One trial.
+
+    `steps` has a column per series and a row per measured step, with None where a step lacks the value.
+    `system` has (time, value) samples. All times are seconds since the epoch.
+    """
+
+    round: int
+    status: Status
+    reason: str | None = None
+    started_at: float | None = None
+    ended_at: float | None = None
+    metrics: dict[str, float] = {}
+    steps: dict[str, list[float | None]] = {}
+    steps_at: list[float] = []
+    warmup_ms: list[float] = []
+    system: dict[str, list[tuple[float, float]]] = {}
+    outputs: dict[str, Output] = {}
+
+
+class VariantResult(_Model):
+    """One variant of one case. `identity` is what the fingerprint hashes."""
+
+    name: str
+    case: dict[str, Any] = {}
+    case_label: str = ""
+    run_id: str | None = None
+    status: Status
+    reason: str | None = None
+    params: dict[str, Any] = {}
+    metrics: dict[str, float] = {}
+    stages: list[str] = []
+    fingerprint: str | None = None
+    identity: dict[str, Any] = {}
+    memory_source: str | None = None
+    energy_source: str | None = None
+    no_energy_reason: str | None = None
+    provenance: dict[str, str] = {}
+    packages: dict[str, str] = {}
+    warnings: list[str] = []
+    tables: dict[str, list[dict[str, Any]]] = {}
+    rounds: list[Round] = []
+
+    @property
+    def title(self) -> str:
+        return f"{self.name} ({self.case_label})" if self.case_label else self.name
+
+    def by_round(self, metric: str) -> dict[int, float]:
+        """A metric in each finished round that has it."""
+        return {r.round: r.metrics[metric] for r in self.rounds if r.status == "finished" and metric in r.metrics}
+
+
+class _Pair(_Model):
+    case: dict[str, Any] = {}
+    case_label: str = ""
+    baseline: str
+    candidate: str
+
+
+class Comparison(_Pair):
+    """`ratio` is candidate / baseline, and `ci` its 95% interval. Both are None where `note` says why."""
+
+    metric: str
+    ratio: float | None
+    ci: tuple[float, float] | None
+    verdict: Verdict
+    baseline_value: float | None = None
+    candidate_value: float | None = None
+    method: Literal["paired", "separate", "history"] = "paired"
+    p_value: float | None = None
+    rounds_needed: int | None = None
+    note: str | None = None
+
+
+class Agreement(_Pair):
+    """Whether two variants computed the same `output`. `first_difference` is a position, from 0."""
+
+    output: str
+    agree: bool
+    first_difference: int | None = None
+    largest_difference: float | None = None
+    detail: str
+
+
+class Conclusion(_Pair):
+    """One verdict over time, memory and energy."""
+
+    overall: Literal["better", "worse", "same", "mixed", "inconclusive"]
+    text: str
+
+
+class GateCheck(_Pair):
+    metric: str
+    threshold: float
+    outcome: Literal["passed", "tripped", "inconclusive", "unjudged"]
+    fails: bool
+    detail: str
+
+
+class Result(_Model):
+    schema_version: int = Field(SCHEMA, alias="schema")
+    id: str
+    run_id: str | None = None
+    experiment_id: str | None = None
+    workload: str
+    status: Status
+    started_at: float | None = None
+    ended_at: float | None = None
+    settings: dict[str, Any] = {}
+    margin: float = 0.02
+    provenance: dict[str, str] = {}
+    warnings: list[str] = []
+    conclusions: list[Conclusion] = []
+    gates: list[GateCheck] = []
+    comparisons: list[Comparison] = []
+    agreements: list[Agreement] = []
+    variants: list[VariantResult]
+
+    def cases(self) -> dict[str, list[VariantResult]]:
+        """The variants of each case, by its label."""
+        found: dict[str, list[VariantResult]] = {}
+        for variant in self.variants:
+            found.setdefault(variant.case_label, []).append(variant)
+        return found
+
+    def all_warnings(self) -> list[str]:
+        """Each once, with the variants that it is about unless that is all that ran."""
+        about: dict[str, list[str]] = {}
+        for variant in self.variants:
+            for message in variant.warnings:
+                about.setdefault(message, []).append(variant.title)
+        ran = sum(bool(variant.rounds) for variant in self.variants)
+        listed = [text if len(names) >= ran else f"{', '.join(names)}: {text}" for text, names in about.items()]
+        return [*self.warnings, *listed]
+
+    def to_json(self) -> str:
+        return self.model_dump_json(by_alias=True) + "\n"

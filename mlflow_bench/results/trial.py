@@ -1,0 +1,155 @@
+"""One trial's events as a round's metrics."""
+
+import math
+from collections import defaultdict
+from dataclasses import dataclass, field
+from typing import Any
+
+from mlflow_bench.results.energy import energy_summary
+from mlflow_bench.results.model import Output, Round
+from mlflow_bench.results.steps import Columns, Steps, finite, mean, present
+
+LOSS_TOLERANCE = 1e-3
+
+
+@dataclass
+class Notes:
+    """Events other than steps, by kind: a trial's, or those from preparing a variant."""
+
+    events: dict[str, list[dict[str, Any]]] = field(default_factory=lambda: defaultdict(list))
+
+    def add(self, event: dict[str, Any]) -> None:
+        self.events[event["event"]].append(event)
+
+    def merged(self, kind: str, key: str) -> dict[str, Any]:
+        """Later events win, and rank 0 wins over the others."""
+        ordered = sorted(self.events[kind], key=lambda event: -event.get("rank", 0))
+        return {name: value for event in ordered for name, value in event.get(key, {}).items()}
+
+    def first(self, kind: str) -> dict[str, Any]:
+        return min(self.events[kind], key=lambda event: event.get("rank", 0), default={})
+
+
+@dataclass
+class TrialRecord(Notes):
+    steps: Steps = field(default_factory=Steps)
+    memory_source: str | None = None
+    energy_source: str | None = None
+    no_energy_reason: str | None = None
+
+    @property
+    def status(self) -> str:
+        return str(self.first("trial_end").get("status", "interrupted"))
+
+    def to_round(self, world_size: int, watts_per_core: float | None) -> Round:
+        columns, warmup = self.steps.columns(world_size), self.steps.columns(world_size, warmup=True)
+        steps_at = present(columns.pop("_at", []))
+        losses = present(warmup.get("loss", []) + columns.get("loss", []))
+        metrics = {}
+        if self.status == "finished":
+            metrics = {name: value for name, value in self.merged("values", "values").items() if math.isfinite(value)}
+            metrics |= _step_metrics(columns, list(self.steps.stages))
+            metrics |= self._cpu(columns, watts_per_core) | self._memory(world_size) | self._energy(metrics)
+            if warmup:
+                metrics["warmup_s"] = sum(present(warmup["time_ms"])) / 1000
+            if "tflops_per_s" in metrics and metrics.get("peak_tflops"):
+                metrics["mfu"] = metrics["tflops_per_s"] / (metrics["peak_tflops"] * world_size)
+            if losses and math.isfinite(losses[-1]):
+                metrics["final_loss"] = losses[-1]
+        if losses:
+            metrics["nan_count"] = sum(not math.isfinite(loss) for loss in losses)
+        columns.pop("cpu_s", None)
+        if "tokens" in columns:
+            pairs = zip(columns["tokens"], columns["time_ms"], strict=True)
+            columns["tokens_per_s"] = [1000 * n / ms if n is not None and ms else None for n, ms in pairs]
+        start, end = self.first("trial"), self.first("trial_end")
+        return Round(
+            round=start["round"],
+            status=self.status,
+            reason=end.get("reason"),
+            started_at=start["at"],
+            ended_at=end.get("at"),
+            metrics=metrics,
+            steps=columns,
+            steps_at=steps_at,
+            warmup_ms=present(warmup.get("time_ms", [])),
+            system=self._system(),
+            outputs=self._outputs(losses),
+        )
+
+    def _cpu(self, columns: Columns, watts_per_core: float | None) -> dict[str, float]:
+        cpu_s = sum(present(columns["cpu_s"])) + sum(each["children_cpu_s"] for each in self.events["probes"])
+        metrics = {"cpu_s": cpu_s, "cpu_s_per_step": cpu_s / len(columns["cpu_s"])}
+        if watts_per_core:
+            metrics["estimated_energy_j_per_step"] = metrics["cpu_s_per_step"] * watts_per_core
+            if tokens := sum(finite(columns.get("tokens", []))):
+                metrics["estimated_energy_j_per_token"] = cpu_s * watts_per_core / tokens
+        return metrics
+
+    def _memory(self, world_size: int) -> dict[str, float]:
+        sampled = {int(rank): mib for each in self.events["probes"] for rank, mib in each["tree_peaks_mib"].items()}
+        nvml = present([each["nvml_peak_mib"] for each in self.events["probes"]])
+        metrics: dict[str, float] = {}
+        for event in self.events["memory"]:
+            peaks, rank = event["peaks_mib"], event["rank"]
+            resident = max(present([peaks.get("rss"), sampled.get(rank)]), default=None)
+            own = max(nvml, default=None) if event["memory_source"] == "nvml" else peaks.get("allocated")
+            self.memory_source = event["memory_source"] if own else "rss"
+            found = {
+                "peak_memory_mib": own or resident,
+                "peak_rss_mib": resident,
+                "peak_reserved_mib": peaks.get("reserved"),
+            }
+            if world_size > 1:
+                found |= {f"rank/{rank}/{name}": value for name, value in found.items()}
+            found |= {f"{stage}_peak_memory_mib": mib for stage, mib in event["stages_mib"].items()}
+            metrics |= {name: max(value, metrics.get(name, value)) for name, value in found.items() if value}
+        return metrics
+
+    def _energy(self, metrics: dict[str, float]) -> dict[str, float]:
+        reports = [each["energy"] for each in sorted(self.events["probes"], key=lambda each: each["node"])]
+        summary = energy_summary(reports, tokens_per_step=metrics.get("tokens") or None)
+        self.energy_source = summary.source if "energy_j_per_step" in summary.metrics else None
+        if self.energy_source is None:
+            self.no_energy_reason = self.first("no_window").get("reason") or summary.reason
+        return summary.metrics
+
+    def _system(self) -> dict[str, list[tuple[float, float]]]:
+        series = defaultdict(list)
+        for sample in self.events["sample"]:
+            prefix = f"node_{sample['node']}_" if sample["node"] else ""
+            for name, value in sample["values"].items():
+                series[prefix + name].append((sample["at"], value))
+        return series
+
+    def _outputs(self, losses: list[float]) -> dict[str, Output]:
+        outputs = {}
+        if losses:
+            outputs["loss"] = Output(
+                rows=[losses], tolerance=self.first("loss_tolerance").get("tolerance", LOSS_TOLERANCE)
+            )
+        for event in self.events["output"]:
+            if event["rank"] == 0:
+                outputs[event["name"]] = Output(rows=event["rows"], tolerance=event["tolerance"])
+        return outputs
+
+
+def _step_metrics(columns: Columns, stages: list[str]) -> dict[str, float]:
+    count = len(columns["time_ms"])
+    total_s = sum(present(columns["time_ms"])) / 1000
+    metrics = {"step_ms": 1000 * total_s / count}
+    for name, column in columns.items():
+        values = present(column)
+        if name.removesuffix("_ms") in stages or name in ("tokens", "flops"):
+            # A step without the stage spent no time in it, so stages add up to the step.
+            metrics[name] = sum(values) / count
+        elif name not in ("time_ms", "cpu_s", "loss"):
+            metrics[name] = mean(values)
+    if total_s and "tokens" in columns:
+        metrics["tokens_per_s"] = sum(present(columns["tokens"])) / total_s
+    if total_s and "flops" in columns:
+        metrics["tflops_per_s"] = sum(present(columns["flops"])) / total_s / 1e12
+    for stage in stages:
+        if f"{stage}_tokens" in columns and (stage_s := sum(present(columns[f"{stage}_ms"])) / 1000):
+            metrics[f"{stage}_tokens_per_s"] = sum(present(columns[f"{stage}_tokens"])) / stage_s
+    return {name: value for name, value in metrics.items() if math.isfinite(value)}

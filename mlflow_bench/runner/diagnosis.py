@@ -1,0 +1,76 @@
+"""Saying why a worker ended, and which rank is to blame."""
+
+import re
+import signal
+from dataclasses import dataclass
+from typing import Any
+
+_TORCHRUN_FAILURE = re.compile(r"failed \(exitcode: (-?\d+)\) local_rank: (\d+)")
+_WAITING_FOR_OTHERS = re.compile(r"torch/(distributed|autograd|nn/parallel|cuda)/|mlflow_bench/worker/")
+
+
+@dataclass(frozen=True)
+class Ending:
+    """`first_hand` is false where a rank may only have lost the rank that really failed."""
+
+    status: str
+    reason: str | None = None
+    refused: bool = False
+    first_hand: bool = True
+
+
+def of_exit(
+    code: int | None, exits: dict[int, dict[str, Any]], closed: list[int], ranks: range, world_size: int, output: str
+) -> Ending:
+    """`exits` are the ranks' last words, and `closed` is the order in which they left."""
+
+    def who(rank: int) -> str:
+        return f"rank {rank}" if world_size > 1 else "the worker"
+
+    reported = _TORCHRUN_FAILURE.search(output) if world_size > 1 else None
+    codes = {ranks[int(reported[2])]: int(reported[1])} if reported else {0: code} if world_size == 1 else {}
+    if skipped := [each for each in exits.values() if each["status"] == "skipped"]:
+        return Ending("skipped", skipped[0]["reason"])
+    failed = sorted((each for each in exits.values() if each["status"] == "failed"), key=lambda each: each["at"])
+    silent = [rank for rank in (*closed[:1], *codes) if rank not in exits]
+    if silent and not (failed and codes.get(silent[0]) == -signal.SIGTERM):
+        return Ending("failed", f"{who(silent[0])} {_how(codes.get(silent[0]), output)}")
+    if failed:
+        prefix = f"rank {failed[0]['rank']}: " if world_size > 1 else ""
+        return Ending("failed", prefix + failed[0]["reason"], failed[0]["refused"], first_hand=False)
+    if missing := [rank for rank in ranks if rank not in exits]:
+        return Ending("failed", f"{who(missing[0])} {_how(code, output)}")
+    return Ending("finished")
+
+
+def of_hang(
+    timeout_s: float, passes: dict[int, int], stacks: dict[int, str], stopped: set[int], world_size: int
+) -> Ending:
+    """A hung rank makes the others wait too. It is the one that is stopped, behind, or not inside a collective."""
+    limit = f"no progress for {timeout_s:g} s (raise timeout if it is only slow)"
+    if world_size == 1:
+        frame = _innermost(stacks.get(0, ""))
+        return Ending("failed", f"timeout: {limit}" + (f"; it was at {frame}" if frame else ""))
+    behind = {rank for rank, count in passes.items() if count < max(passes.values())}
+    elsewhere = {rank for rank in passes if not _WAITING_FOR_OTHERS.search(_innermost(stacks.get(rank, "")))}
+    suspects = stopped or (behind & elsewhere) or behind or elsewhere
+    names = ", ".join(f"rank {rank}" for rank in sorted(suspects or passes))
+    return Ending("failed", f"timeout: {names} hung, with {limit}", first_hand=bool(suspects))
+
+
+def _innermost(stack: str) -> str:
+    """The main thread's innermost frame. That thread is dumped last."""
+    main = re.split(r"(?m)^(?:Current thread|Thread) 0x", stack)[-1]
+    frame = re.search(r'File "(.*)", line (\d+)', main)
+    return f"{frame[1]}, line {frame[2]}" if frame else ""
+
+
+def _how(code: int | None, output: str) -> str:
+    if code is None:
+        return "died without a word"
+    if code >= 0:
+        last = output.strip().rpartition("\n")[2][:300]
+        return f"exited early with status {code}" + (f": {last}" if last else "")
+    name = signal.Signals(-code).name if -code in set(signal.Signals) else f"signal {-code}"
+    hints = {"SIGKILL": ", most likely because the machine ran out of memory", "SIGSEGV": " (segmentation fault)"}
+    return f"was killed by {name}{hints.get(name, '')}"

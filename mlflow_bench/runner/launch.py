@@ -1,0 +1,44 @@
+"""The command and the environment that start a worker, alone or under torchrun."""
+
+import os
+import sys
+from pathlib import Path
+
+import psutil
+
+from mlflow_bench.link import BOOT
+from mlflow_bench.plan.model import Settings, TrialSettings
+
+_THREADS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "VECLIB_MAXIMUM_THREADS")
+_OURS = ("MLFLOW_RUN_ID", "MLFLOW_BENCH_PARENT", "MLFLOW_BENCH_PYTHON", "MLFLOW_BENCH_CWD")
+
+
+def command(trial: TrialSettings, whole: Settings, folder: Path, world_size: int) -> list[str]:
+    python = trial.python or sys.executable
+    if world_size == 1:
+        return [python, BOOT, str(folder)]
+    where = ["--standalone", "--local-addr=127.0.0.1"]
+    if whole.nnodes > 1:
+        where = [
+            f"--nnodes={whole.nnodes}",
+            f"--node-rank={whole.node_rank}",
+            f"--master-addr={whole.master_addr}",
+            f"--master-port={whole.master_port}",
+        ]
+    return [python, "-m", "torch.distributed.run", *where, f"--nproc-per-node={trial.nproc}", BOOT, str(folder)]
+
+
+def environment(trial: TrialSettings, whole: Settings, world_size: int) -> dict[str, str]:
+    env = {name: value for name, value in os.environ.items() if name not in _OURS}
+    env["PYTHONUNBUFFERED"] = "1"
+    if trial.python:
+        # As if that environment were active: libraries start its tools (ninja, mpirun) by name.
+        env["PATH"] = os.pathsep.join([os.path.dirname(trial.python), env.get("PATH", os.defpath)])
+    threads = trial.threads
+    if world_size > 1:
+        if whole.nnodes == 1:
+            env.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+        if not threads and "OMP_NUM_THREADS" not in env:
+            usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else psutil.cpu_count() or 1
+            threads = max(1, usable // trial.nproc)
+    return env | dict.fromkeys(_THREADS if threads else (), str(threads))

@@ -1,0 +1,126 @@
+"""Samples one trial from outside, at a bounded rate."""
+
+import time
+from typing import Any
+
+from mlflow_bench.probes.energy.sensors import Meter
+from mlflow_bench.probes.gpu import GpuWatch, watch_gpus
+from mlflow_bench.probes.tree import TreeReading, read_tree
+from mlflow_bench.runner.context import Context
+
+_ENERGY_EVERY_S = 0.045
+_MEMORY_EVERY_S = 0.1
+_SERIES_EVERY_S = 1.0
+# Reading a big process tree is slow, so it is read less often: it may take this share of one core.
+_MEMORY_BUDGET = 0.01
+
+
+class Monitor:
+    def __init__(self, context: Context, trial: int, pids: dict[int, int]) -> None:
+        self._context = context
+        self._trial = trial
+        self._pids = pids
+        self._accelerators: list[dict[str, str]] | None = None
+        self._meter: Meter | None = None
+        self._gpus: GpuWatch | None = None
+        self._measuring = False
+        self._nvml_memory = False
+        self._due_s = {"energy": 0.0, "memory": 0.0, "series": 0.0}
+        self._last_cpu: tuple[float, float] | None = None
+        self._children_cpu_s = 0.0
+        self._tree_peaks_mib: dict[int, float] = {}
+        self._nvml_peak_mib: float | None = None
+
+    @property
+    def has_sensor(self) -> bool:
+        return self._meter is not None and self._meter.active
+
+    def begin_measuring(self, questions: list[dict[str, Any]]) -> None:
+        self._watch_devices(questions)
+        self._measuring = True
+        self._children_cpu_s = -sum(each.children_cpu_s for each in self._read_memory())
+        self._sample_energy()
+
+    def end_measuring(self, questions: list[dict[str, Any]]) -> bool:
+        """Whether the same devices were sampled throughout."""
+        self._sample_energy()
+        unchanged = not self._watch_devices(questions)
+        trees = self._read_memory()
+        self._children_cpu_s += sum(each.children_cpu_s for each in trees)
+        self._write_series(trees)
+        self._measuring = False
+        return unchanged
+
+    def tick(self) -> None:
+        now_s = time.monotonic()
+        if now_s >= self._due_s["energy"]:
+            self._sample_energy()
+        if now_s >= self._due_s["memory" if self._measuring else "series"]:
+            start_cpu_s = time.process_time()
+            trees = self._read_memory()
+            self._due_s["memory"] = now_s + max(_MEMORY_EVERY_S, (time.process_time() - start_cpu_s) / _MEMORY_BUDGET)
+            if now_s >= self._due_s["series"]:
+                self._write_series(trees)
+
+    def paused(self) -> None:
+        """Time spent stopped is no part of the CPU utilisation."""
+        self._last_cpu = None
+
+    def close(self, windows: list[dict[str, Any]]) -> None:
+        self._sample_energy()
+        journal = self._context.journal
+        journal.append(
+            "probes",
+            trial=self._trial,
+            node=self._context.plan.settings.node_rank,
+            tree_peaks_mib=self._tree_peaks_mib,
+            nvml_peak_mib=self._nvml_peak_mib,
+            children_cpu_s=max(self._children_cpu_s, 0.0),
+            energy=self._meter.report(windows) if self._meter else None,
+        )
+        if self._gpus:
+            journal.append("facts", trial=self._trial, facts=self._gpus.facts())
+            for message in self._gpus.warnings():
+                journal.append("warning", trial=self._trial, message=message)
+
+    def _watch_devices(self, questions: list[dict[str, Any]]) -> bool:
+        """Whether they changed."""
+        accelerators = [each for question in questions for each in question["accelerators"]]
+        self._nvml_memory = questions[0]["memory_source"] == "nvml"
+        if accelerators == self._accelerators:
+            return False
+        self._accelerators = accelerators
+        self._meter = self._context.sensors.meter(accelerators)
+        self._gpus = watch_gpus(accelerators)
+        return True
+
+    def _sample_energy(self) -> None:
+        self._due_s["energy"] = time.monotonic() + _ENERGY_EVERY_S
+        if self._meter and self._meter.active:
+            self._meter.sample()
+
+    def _read_memory(self) -> list[TreeReading]:
+        trees = {rank: tree for rank, pid in self._pids.items() if (tree := read_tree(pid))}
+        if self._measuring:
+            for rank, tree in trees.items():
+                self._tree_peaks_mib[rank] = max(tree.rss_mib, self._tree_peaks_mib.get(rank, 0.0))
+            if self._nvml_memory and self._gpus:
+                used = self._gpus.process_memory_mib({pid for tree in trees.values() for pid in tree.pids})
+                if used is not None:
+                    self._nvml_peak_mib = max(used, self._nvml_peak_mib or 0.0)
+        return list(trees.values())
+
+    def _write_series(self, trees: list[TreeReading]) -> None:
+        now_s = time.monotonic()
+        if not trees:
+            return
+        self._due_s["series"] = now_s + _SERIES_EVERY_S
+        values = {"process_rss_mib": sum(tree.rss_mib for tree in trees)}
+        cpu_s = sum(tree.cpu_s for tree in trees)
+        if self._last_cpu and now_s - self._last_cpu[0] > 0.2 and cpu_s >= self._last_cpu[1]:
+            values["process_cpu_percent"] = 100 * (cpu_s - self._last_cpu[1]) / (now_s - self._last_cpu[0])
+        self._last_cpu = (now_s, cpu_s)
+        if self._gpus:
+            values |= self._gpus.sample({pid for tree in trees for pid in tree.pids})
+        node = self._context.plan.settings.node_rank
+        self._context.journal.append("sample", trial=self._trial, node=node, at=round(time.time(), 3), values=values)

@@ -1,0 +1,80 @@
+"""Running a workload's `prepare` hook for every case, before any trial."""
+
+from dataclasses import replace
+from typing import Any
+
+from mlflow_bench.errors import Refusal
+from mlflow_bench.home import home
+from mlflow_bench.plan.model import VariantPlan
+from mlflow_bench.runner.context import Context
+from mlflow_bench.runner.diagnosis import Ending
+from mlflow_bench.runner.process import WorkerProcess
+
+
+def prepare(context: Context) -> dict[int, dict[str, Any]]:
+    """What the hook shared, by the id of each variant that is to run."""
+    plan = context.plan
+    variants = [each for case in plan.cases for each in case.variants]
+    prepared: dict[int, dict[str, Any]] = {each.id: {} for each in variants}
+    if not plan.workload.prepares:
+        return prepared
+    skips = {}
+    for python in dict.fromkeys(each.settings.python for each in variants):
+        cases = {i: [v for v in case.variants if v.settings.python == python] for i, case in enumerate(plan.cases)}
+        for event in _under_one_interpreter(context, {index: own for index, own in cases.items() if own}):
+            if event["event"] == "share" and event["variant"] in prepared:
+                prepared[event["variant"]] |= event["values"]
+            elif event["event"] in ("skip", "finish", "unprepared"):
+                prepared.pop(event["variant"], None)
+                if event["event"] == "skip":
+                    skips[event["variant"]] = f"{variants[event['variant']].name}: {event['reason']}"
+    if len(skips) == len(variants):
+        raise Refusal("no variant can run here. " + "; ".join(dict.fromkeys(skips.values())))
+    return prepared
+
+
+def _under_one_interpreter(context: Context, cases: dict[int, list[VariantPlan]]) -> list[dict[str, Any]]:
+    """One worker serves all cases. A case that crashes it fails, and a new worker takes the rest."""
+    events = []
+    while cases:
+        worker = _run_worker(context, cases)
+        events += worker.events
+        ending = worker.ending
+        assert ending is not None
+        if ending.status == "finished":
+            break
+        reached = max((each["case"] for each in worker.events if each["event"] == "preparing"), default=min(cases))
+        if ending.refused:
+            label = context.plan.cases[reached].label
+            raise Refusal(f"{label}: {ending.reason}" if label else str(ending.reason))
+        output = context.layout.preparation_output(next(iter(cases.values()))[0].id)
+        for variant in cases[reached]:
+            failure = {"event": "unprepared", "variant": variant.id, "reason": ending.reason, "output": output.name}
+            context.journal.append(**failure)
+            events.append(failure)
+        cases = {index: own for index, own in cases.items() if index > reached}
+    return events
+
+
+def _run_worker(context: Context, cases: dict[int, list[VariantPlan]]) -> WorkerProcess:
+    first = next(iter(cases.values()))[0]
+    cache = home() / "cache"
+    cache.mkdir(parents=True, exist_ok=True)
+    listed = [
+        {
+            "index": index,
+            "folder": str(context.case_folder(own[0])),
+            "variants": [context.variant_job(v) | {"artifacts": str(context.layout.artifacts(v.id))} for v in own],
+        }
+        for index, own in cases.items()
+    ]
+    job = {"kind": "prepare", "stamp": {}, "world_size": 1, "cache": str(cache), "cases": listed}
+    context.progress.say(f"preparing {context.plan.workload.name}")
+    worker = WorkerProcess(
+        context, replace(first.settings, threads=0), job, context.layout.preparation_output(first.id)
+    )
+    try:
+        worker.advance(lambda: None)
+    finally:
+        worker.end(Ending("interrupted"))
+    return worker

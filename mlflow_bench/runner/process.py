@@ -1,0 +1,202 @@
+"""One worker (or one torchrun and its ranks) from start to end: its events, its time limit, its process tree."""
+
+import json
+import os
+import signal
+import subprocess
+import time
+import uuid
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from mlflow_bench.errors import Refusal
+from mlflow_bench.link import Link
+from mlflow_bench.plan.model import TrialSettings
+from mlflow_bench.probes.tree import descendants
+from mlflow_bench.redaction import redact
+from mlflow_bench.runner import diagnosis, guardian, launch
+from mlflow_bench.runner.context import Context
+from mlflow_bench.runner.diagnosis import Ending
+from mlflow_bench.worker.channel import STEP_PREFIX
+
+TICK_S = 0.05
+_COLLECT_EVERY_S = 0.25
+_GRACE_S = 5.0  # From a worker's last word to its exit; a stray thread must not hold the benchmark up.
+_KEPT_OUTPUT_BYTES = 4 * 2**20
+
+
+class WorkerProcess:
+    def __init__(self, context: Context, settings: TrialSettings, job: dict[str, Any], output: Path) -> None:
+        whole = context.plan.settings
+        self._context = context
+        self._output = output
+        self._world_size: int = job["world_size"]
+        local_ranks = settings.nproc if self._world_size > 1 else 1
+        first = whole.node_rank * local_ranks if self._world_size > 1 else 0
+        self._ranks = range(first, first + local_ranks)
+        self._counts_output = job["kind"] == "prepare"
+        self._mark = f"{context.id}-{uuid.uuid4().hex}"
+        self.link = Link(job | {"target": context.plan.workload.target})
+        self.events: list[dict[str, Any]] = []
+        self.steps_done = 0
+        self.ending: Ending | None = None
+        self._offsets = dict.fromkeys(self._ranks, 0)
+        self._passes = dict.fromkeys(self._ranks, 0)
+        self._exits: dict[int, dict[str, Any]] = {}
+        self._output_bytes = 0
+        self._strays: set[psutil.Process] | None = None
+        self._paused: set[psutil.Process] = set()
+        self._progress_s = self._collected_s = time.monotonic()
+        self._last_word_s: float | None = None
+        try:
+            with (self.link.folder / "output").open("ab") as file:
+                self._process = subprocess.Popen(
+                    launch.command(settings, whole, self.link.folder, self._world_size),
+                    env=launch.environment(settings, whole, self._world_size) | {guardian.MARK: self._mark},
+                    stdin=subprocess.DEVNULL,
+                    stdout=file,
+                    stderr=file,
+                    start_new_session=True,
+                )
+        except OSError as error:
+            self.link.close()
+            raise Refusal(f"cannot start a worker: {error}; check the python setting") from None
+
+    def advance(self, tick: Callable[[], None]) -> list[dict[str, Any]] | None:
+        """Run until every rank has asked something, and return that; or until the end, and return None.
+
+        Only time spent in here counts toward the time limit.
+        """
+        self._progress_s = time.monotonic()
+        while self.ending is None:
+            self.link.wait(TICK_S)
+            if len(self.link.questions) == len(self._ranks):
+                self._collect()
+                return list(self.link.questions.values())
+            self._context.check()
+            tick()
+            self._watch()
+        return None
+
+    def pause(self) -> None:
+        """Stop the whole tree: a worker that merely waits still has threads that spin."""
+        if self._strays is None:
+            self._strays = guardian.marked(self._mark)
+        self._signal_group(signal.SIGSTOP)
+        self._paused = {*self._strays, *descendants(self._process.pid)}
+        self._signal_paused(signal.SIGSTOP)
+
+    def resume(self) -> None:
+        self._signal_paused(signal.SIGCONT)
+        self._signal_group(signal.SIGCONT)
+
+    def end(self, ending: Ending) -> None:
+        """Leave no process, and keep what was reported and printed."""
+        if self.ending is not None:
+            return
+        self.ending = ending
+        tree = descendants(self._process.pid) if self._process.returncode is None else []
+        self._signal_group(signal.SIGKILL)
+        for process in tree:
+            with suppress(psutil.Error):
+                process.kill()
+        guardian.end_marked(self._mark)
+        self._process.wait()
+        try:
+            self._collect()
+            self._output.parent.mkdir(parents=True, exist_ok=True)
+            self._output.write_text(self._read_output(), encoding="utf-8")
+        finally:
+            self.link.close()
+
+    def _watch(self) -> None:
+        now_s = time.monotonic()
+        code = self._process.poll()
+        if code is not None or self.link.closed or now_s - self._collected_s >= _COLLECT_EVERY_S:
+            self._collect()
+        leaving = len(self._exits) == len(self._ranks) or any(e["status"] != "finished" for e in self._exits.values())
+        if leaving and self._last_word_s is None:
+            self._last_word_s = now_s
+        if code is not None or (self._last_word_s is not None and now_s - self._last_word_s > _GRACE_S):
+            self.end(
+                diagnosis.of_exit(
+                    code, self._exits, self.link.closed, self._ranks, self._world_size, self._read_output()
+                )
+            )
+        elif not leaving and now_s - self._progress_s > self._context.plan.settings.timeout:
+            self._collect()
+            if now_s > self._progress_s:
+                self._end_hung()
+
+    def _end_hung(self) -> None:
+        stopped = set()
+        for rank, pid in self.link.pids.items():
+            with suppress(psutil.Error):
+                process = psutil.Process(pid)
+                if process.status() == psutil.STATUS_STOPPED:
+                    stopped.add(rank)
+                process.send_signal(signal.SIGUSR2)
+        time.sleep(0.3)
+        stacks = {rank: (self.link.folder / f"stack-{rank}").read_text(errors="replace") for rank in self.link.pids}
+        with (self.link.folder / "output").open("a", encoding="utf-8") as file:
+            file.writelines(f"\nWhere rank {rank} was at the time limit:\n{stack}" for rank, stack in stacks.items())
+        timeout_s = self._context.plan.settings.timeout
+        self.end(diagnosis.of_hang(timeout_s, self._passes, stacks, stopped, self._world_size))
+
+    def _collect(self) -> None:
+        """Move new events to the journal. Steps are copied unparsed, as this may overlap a timed one."""
+        self._collected_s = time.monotonic()
+        for rank, offset in self._offsets.items():
+            try:
+                with open(f"{self.link.folder}/events-{rank}", "rb") as file:
+                    file.seek(offset)
+                    data = file.read()
+            except FileNotFoundError:
+                continue
+            if data := data[: data.rfind(b"\n") + 1]:
+                self._offsets[rank] += len(data)
+                self._progress_s = self._collected_s
+                self._take(rank, data.splitlines(keepends=True))
+        if self._counts_output and (size := (self.link.folder / "output").stat().st_size) > self._output_bytes:
+            self._output_bytes, self._progress_s = size, self._collected_s
+
+    def _take(self, rank: int, lines: list[bytes]) -> None:
+        steps = [line for line in lines if line.startswith(STEP_PREFIX)]
+        self._context.journal.append_lines(b"".join(steps))
+        self._passes[rank] += len(steps)
+        if rank == self._ranks[0]:
+            self.steps_done += len(steps)
+        for event in (json.loads(line) for line in lines if not line.startswith(STEP_PREFIX)):
+            if event["event"] == "beat":
+                self._passes[rank] += bool(event.get("at_barrier"))
+            elif event["event"] == "exit":
+                self._exits[rank] = event
+            else:
+                self.events.append(event)
+                if event["event"] != "share":
+                    self._context.journal.append(**event)
+
+    def _read_output(self) -> str:
+        """Its beginning and its end, if it is long."""
+        with (self.link.folder / "output").open("rb") as file:
+            data = file.read(_KEPT_OUTPUT_BYTES // 2)
+            left_out = os.fstat(file.fileno()).st_size - _KEPT_OUTPUT_BYTES
+            if left_out > 0:
+                # Whole words only, so that no secret is cut into a piece that would not be recognised.
+                file.seek(left_out, os.SEEK_CUR)
+                head, tail = data.rsplit(None, 1)[:1], file.read().split(None, 1)[-1:]
+                data = b"".join([*head, f"\n[about {left_out:,} bytes left out]\n".encode(), *tail])
+            return redact((data + file.read()).decode(errors="replace"))
+
+    def _signal_group(self, number: int) -> None:
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(self._process.pid, number)
+
+    def _signal_paused(self, number: int) -> None:
+        for process in self._paused:
+            with suppress(psutil.Error):
+                process.send_signal(number)

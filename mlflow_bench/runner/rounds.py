@@ -1,0 +1,167 @@
+"""Running a case's rounds: whole trials in turn, or all of them a step at a time."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import count
+from typing import Any
+
+import psutil
+
+from mlflow_bench.plan.model import CasePlan, VariantPlan
+from mlflow_bench.plan.order import balanced
+from mlflow_bench.probes.disturbance import disturbances, read_host
+from mlflow_bench.probes.host import available_memory_mib
+from mlflow_bench.runner.context import Context
+from mlflow_bench.runner.diagnosis import Ending
+from mlflow_bench.runner.nodes import Followers
+from mlflow_bench.runner.trial import TrialRun
+
+_HEADROOM = 1.25
+_RESERVE_SHARE = 0.1
+
+
+class _NotInLockstep(Exception):
+    """`schedule=auto` found that the variants cannot be alive together."""
+
+
+class Rounds:
+    def __init__(self, context: Context, prepared: dict[int, dict[str, Any]], followers: Followers) -> None:
+        self._context = context
+        self._prepared = prepared
+        self._followers = followers
+        self._numbers = count()
+        self._open: list[TrialRun] = []
+        self._dropped: set[int] = set()
+
+    def run_case(self, case: CasePlan) -> None:
+        """Variants that are not in `prepared` are left out; so is one that has failed, from then on."""
+        context = self._context
+        variants = [each for each in case.variants if each.id in self._prepared]
+        if not variants:
+            return
+        schedule = self._choose_schedule(variants)
+        for round in range(context.plan.settings.rounds):
+            before = read_host()
+            if schedule == "auto":
+                schedule = self._try_lockstep(variants)
+            elif schedule == "lockstep":
+                with self._ending_open_trials():
+                    self._lockstep(variants, round, trying=False)
+            else:
+                self._sequential(variants, round)
+            context.journal.sync()
+            if not self._dropped.intersection(each.id for each in variants):
+                for message in disturbances(before, read_host(), psutil.cpu_count() or 1):
+                    context.journal.append("warning", variants=[each.id for each in variants], message=message)
+
+    def _choose_schedule(self, variants: list[VariantPlan]) -> str:
+        """`auto` remains where only the first round can tell."""
+        whole = self._context.plan.settings
+        if whole.schedule != "auto":
+            return self._record(variants, whole.schedule, "it was asked for")
+        if len(variants) == 1:
+            return self._record(variants, "sequential", "there is one variant")
+        if whole.nnodes > 1 or any(each.settings.nproc > 1 for each in variants):
+            return self._record(variants, "sequential", "there are several ranks")
+        if any(each.settings.device not in ("auto", "cpu") for each in variants):
+            return self._record(variants, "sequential", "a variant runs on a GPU")
+        return "auto"
+
+    def _record(self, variants: list[VariantPlan], schedule: str, reason: str) -> str:
+        self._context.journal.append("schedule", variants=[v.id for v in variants], schedule=schedule, reason=reason)
+        return schedule
+
+    def _try_lockstep(self, variants: list[VariantPlan]) -> str:
+        self._record(variants, "lockstep", "all variants run on the CPU, and fit in memory together")
+        with self._ending_open_trials():
+            try:
+                self._lockstep(variants, 0, trying=True)
+                return "lockstep"
+            except _NotInLockstep as why:
+                self._record(variants, "sequential", str(why))
+            # A first trial that has only been set up can go on alone, so a GPU user loses no time.
+            kept = [each for each in self._open if len(self._open) == 1 and each.waiting_for == "ready"]
+            for trial in list(self._open):
+                if trial in kept:
+                    trial.run_to_end()
+                else:
+                    trial.abort("discarded")
+                self._conclude(trial)
+        self._sequential(variants, 0, but={each.variant.id for each in kept})
+        return "sequential"
+
+    def _sequential(self, variants: list[VariantPlan], round: int, but: set[int] | None = None) -> None:
+        for position in balanced(len(variants), round):
+            variant = variants[position]
+            if variant.id not in self._dropped and variant.id not in (but or ()):
+                with self._ending_open_trials():
+                    trial = self._start(variant, round)
+                    self._conclude(trial, self._followers.run_with(trial, round))
+
+    def _lockstep(self, variants: list[VariantPlan], round: int, *, trying: bool) -> None:
+        reserve_mib = _RESERVE_SHARE * available_memory_mib()
+        checked_s = 0.0
+
+        def guard() -> None:
+            nonlocal checked_s
+            if trying and len(self._open) > 1 and time.monotonic() - checked_s > 0.1:
+                checked_s = time.monotonic()
+                if available_memory_mib() < reserve_mib:
+                    raise _NotInLockstep("the variants do not fit in memory together")
+
+        trials: dict[int, TrialRun] = {}
+        order = [each for each in balanced(len(variants), round) if variants[each].id not in self._dropped]
+        for position in order:
+            trial = trials[position] = self._start(variants[position], round)
+            trial.advance(guard=guard)
+            if trying and trial.ending is None:
+                _require_room(trial.questions[0], still_to_start=len(order) - len(trials))
+            self._set_aside(trial)
+        for turn in range(max(each.settings.steps for each in variants)):
+            for position in balanced(len(variants), round + turn):
+                if position in trials and trials[position].waiting_for in ("ready", "turn"):
+                    trials[position].advance(lockstep=True, guard=guard)
+                    self._set_aside(trials[position])
+        for trial in list(self._open):
+            trial.run_to_end()
+            self._conclude(trial)
+
+    def _set_aside(self, trial: TrialRun) -> None:
+        if trial.ending is None:
+            trial.pause()
+        else:
+            self._conclude(trial)
+
+    def _start(self, variant: VariantPlan, round: int) -> TrialRun:
+        self._context.check()
+        self._context.progress.starting(variant, round)
+        trial = TrialRun(self._context, next(self._numbers), variant, round, self._prepared[variant.id])
+        self._open.append(trial)
+        return trial
+
+    def _conclude(self, trial: TrialRun, ending: Ending | None = None) -> None:
+        ending = ending or trial.ending
+        assert ending is not None
+        self._open.remove(trial)
+        if ending.status in ("failed", "skipped"):
+            self._dropped.add(trial.variant.id)
+        journal = self._context.journal
+        journal.append("trial_end", trial=trial.number, status=ending.status, reason=ending.reason, at=time.time())
+        self._context.progress.ended(trial.variant, ending)
+
+    @contextmanager
+    def _ending_open_trials(self) -> Iterator[None]:
+        try:
+            yield
+        finally:
+            for trial in list(self._open):
+                trial.abort("interrupted")
+                self._conclude(trial)
+
+
+def _require_room(ready: dict[str, Any], still_to_start: int) -> None:
+    if ready["device"] != "cpu":
+        raise _NotInLockstep("a variant runs on a GPU")
+    if still_to_start * ready["peak_rss_mib"] * _HEADROOM > available_memory_mib():
+        raise _NotInLockstep("the variants do not fit in memory together")

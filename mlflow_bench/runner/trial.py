@@ -1,0 +1,103 @@
+"""One trial as the runner sees it: a worker, and the monitor that watches it."""
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+from mlflow_bench.plan.model import VariantPlan
+from mlflow_bench.runner.context import Context
+from mlflow_bench.runner.diagnosis import Ending
+from mlflow_bench.runner.monitor import Monitor
+from mlflow_bench.runner.process import WorkerProcess
+
+
+def _nothing() -> None:
+    pass
+
+
+class TrialRun:
+    """Attributes:
+    waiting_for: `ready` (set up and warm), `turn` or `measured`; None while it runs and once it has ended.
+    """
+
+    def __init__(
+        self, context: Context, number: int, variant: VariantPlan, round: int, prepared: dict[str, Any]
+    ) -> None:
+        self.number = number
+        self.variant = variant
+        self.waiting_for: str | None = None
+        self.questions: list[dict[str, Any]] = []
+        self._context = context
+        self._round = round
+        self._lockstep = False
+        self._closed = False
+        whole = context.plan.settings
+        job = context.variant_job(variant) | {
+            "kind": "trial",
+            "stamp": {"trial": number},
+            "world_size": variant.settings.nproc * whole.nnodes,
+            "round": round,
+            "prepared": prepared,
+            "folder": str(context.case_folder(variant)),
+            "artifacts": str(context.layout.artifacts(variant.id) / f"round-{round}"),
+        }
+        if whole.node_rank == 0:
+            context.journal.append("trial", trial=number, variant=variant.id, round=round, at=time.time())
+        self._worker = WorkerProcess(context, variant.settings, job, context.layout.output(variant.id, round))
+        self._monitor = Monitor(context, number, self._worker.link.pids)
+
+    @property
+    def ending(self) -> Ending | None:
+        return self._worker.ending
+
+    def advance(self, *, lockstep: bool = False, guard: Callable[[], None] = _nothing) -> None:
+        """Let the worker go on until it next waits, or ends. `guard` is called at every tick, and may raise."""
+
+        def tick() -> None:
+            self._monitor.tick()
+            self._context.progress.working(self.variant, self._round, self._worker.steps_done)
+            guard()
+
+        if self.waiting_for is not None:
+            answer = self._answer(lockstep)
+            if self._lockstep:
+                self._worker.resume()
+            self._worker.link.answer(answer)
+        self.waiting_for = None
+        if questions := self._worker.advance(tick):
+            self.questions, self.waiting_for = questions, questions[0]["ask"]
+            tick()
+        else:
+            self._close()
+
+    def pause(self) -> None:
+        if self.ending is None:
+            self._lockstep = True
+            self._worker.pause()
+            self._monitor.paused()
+
+    def run_to_end(self, guard: Callable[[], None] = _nothing) -> None:
+        while self.ending is None:
+            self.advance(guard=guard)
+
+    def abort(self, status: str, reason: str | None = None) -> None:
+        self.waiting_for = None
+        self._worker.end(Ending(status, reason, first_hand=False))
+        self._close()
+
+    def _answer(self, lockstep: bool) -> dict[str, Any]:
+        if self.waiting_for == "ready":
+            self._monitor.begin_measuring(self.questions)
+            return {"lockstep": lockstep}
+        if self.waiting_for == "measured":
+            sampled = self._monitor.end_measuring(self.questions) and not self._lockstep
+            window_s = self._context.plan.settings.energy_window if self._monitor.has_sensor else 0
+            return {"sampled": sampled, "energy_window_s": window_s}
+        return {}
+
+    def _close(self) -> None:
+        if self._closed:
+            return
+        self._closed = True
+        windows = [each for each in self._worker.events if each["event"] == "window"]
+        self._monitor.close([each for each in windows if each["rank"] == windows[0]["rank"]])
