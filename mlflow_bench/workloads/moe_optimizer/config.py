@@ -1,0 +1,44 @@
+"""The workload's parameters, and the sizes that follow from them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+from mlflow_bench import Refusal, param
+
+_MODES = {"true": "foreach", "1": "foreach", "yes": "foreach", "false": "loop", "0": "loop", "no": "loop"}
+
+
+@dataclass(frozen=True)
+class Config:
+    layout: Literal["fragmented", "fused"] = param("fragmented", "a tensor per expert, or one for all of a layer's")
+    experts: int = param(8, "experts in a layer", minimum=1)
+    adamw: Literal["foreach", "loop", "fused"] = param("foreach", "AdamW's implementation; loop is foreach=False")
+    layers: int = param(2, "MoE layers", minimum=1)
+    hidden: int = param(7168, "the model's hidden size", minimum=1)
+    intermediate: int = param(2048, "an expert's intermediate size", minimum=1)
+    rank: int = param(8, "LoRA's rank", minimum=1)
+    dtype: Literal["bfloat16", "float32"] = param("bfloat16", "of the parameters, gradients and AdamW's state")
+
+    @property
+    def shapes(self) -> list[tuple[int, int]]:
+        """LoRA's A and B for one expert's gate, up and down projections."""
+        widen = [(self.rank, self.hidden), (self.intermediate, self.rank)]
+        return [*widen, *widen, (self.rank, self.intermediate), (self.hidden, self.rank)]
+
+
+def translate(options: dict[str, str]) -> dict[str, str]:
+    """`foreach=true|false`, or both with a comma, picks `adamw`."""
+    if "foreach" not in options:
+        return options
+    options = dict(options)
+    given = options.pop("foreach")
+    if "adamw" in options:
+        raise Refusal("foreach and adamw both choose AdamW's implementation; give only one of them")
+    try:
+        return options | {"adamw": ",".join(_MODES[word.strip().lower()] for word in given.split(","))}
+    except KeyError:
+        raise Refusal(
+            f"foreach must be true or false, not {given!r}; for torch's fused AdamW use adamw=fused"
+        ) from None
