@@ -6,6 +6,8 @@ from typing import Any
 
 from mlflow_bench.workloads.pretrain.model import text_parameters
 
+_EXPERT_COUNTS = ("num_local_experts", "num_experts", "n_routed_experts")
+
 
 def flops_per_token(model: Any, seq_len: int) -> float | None:
     """6 N + 12 x layers x heads x head size x length, or None where the model's config does not tell enough.
@@ -21,12 +23,12 @@ def flops_per_token(model: Any, seq_len: int) -> float | None:
     active: float = sum(multiplied.values())
     if routed := sum(count for name, count in multiplied.items() if ".experts." in name):
         chosen = _first(settings, "num_experts_per_tok", "top_k_experts")
-        experts = _first(settings, "num_local_experts", "num_experts", "n_routed_experts")
+        experts = _first(settings, *_EXPERT_COUNTS)
         if not (chosen and experts):
             return None
         active -= routed * (1 - chosen / experts)
-    elif (_first(settings, "num_experts_per_tok") or 0) and _first(settings, "num_local_experts"):
-        return None
+    elif (_first(settings, *_EXPERT_COUNTS) or 0) > 1:
+        return None  # It has experts under a name that cannot be told from the other weights.
     return 6 * active + _attention_flops(settings, seq_len)
 
 
@@ -37,8 +39,12 @@ def _attention_flops(settings: Any, seq_len: int) -> float:
     value_size = _first(settings, "v_head_dim") or key_size
     window = min(seq_len, _first(settings, "sliding_window") or seq_len)
     # Layers of other kinds (state space, linear attention, convolution) have no term that grows with the length.
-    lengths = {"full_attention": seq_len, "attention": seq_len, "sliding_attention": window}
-    kinds = getattr(settings, "layer_types", None) or ["sliding_attention"] * settings.num_hidden_layers
+    lengths = dict.fromkeys(("full_attention", "attention", "hybrid"), seq_len) | {
+        "sliding_attention": window,
+        "chunked_attention": min(seq_len, _first(settings, "attention_chunk_size") or seq_len),
+    }
+    kinds = getattr(settings, "layer_types", None) or getattr(settings, "layers_block_type", None)
+    kinds = kinds or ["sliding_attention"] * settings.num_hidden_layers
     return 6 * heads * (key_size + value_size) * sum(lengths.get(kind, 0) for kind in kinds)
 
 

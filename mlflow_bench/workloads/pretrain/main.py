@@ -40,6 +40,8 @@ def pretrain(config: Config, trial: Trial) -> None:
         parameters=sum(each.numel() for each in model.parameters()),
         trainable_parameters=sum(each.numel() for each in model.parameters() if each.requires_grad),
     )
+    if prepared["peak_tflops"]:
+        trial.record(peak_tflops=prepared["peak_tflops"])
     training = Training(config, place(model, prepared["parallel"], device, compile=config.compile), device)
     batches = Batches(
         config,

@@ -52,8 +52,6 @@ def _settle(variant: Variant[Config], folder: Path) -> None:
     flops = flops_per_token(model, config.seq_len)
     if flops is None:
         variant.warn(f"there is no mfu: the config of {config.model} does not tell which weights a token uses")
-    if peak_tflops := config.peak_tflops or (hardware.peak_tflops if compute_dtype != "float32" else None):
-        variant.record(peak_tflops=peak_tflops)
     variant.effective(attention=attention, dtype=dtype, parallel=parallel)
     variant.share(
         attention=attention,
@@ -61,6 +59,7 @@ def _settle(variant: Variant[Config], folder: Path) -> None:
         parallel=parallel,
         exact=compute_dtype == "float32" and not config.tf32,
         flops_per_token=flops,
+        peak_tflops=config.peak_tflops or (hardware.peak_tflops if compute_dtype != "float32" else None),
         vocab_size=vocab_size,
         tokens_path=_pack_text(variant, files, folder, vocab_size),
     )

@@ -38,8 +38,9 @@ def ranks(shared_bench, llama):
 @pytest.mark.parametrize("name", ["ddp", "fsdp"])
 def test_two_ranks_have_the_loss_of_one(ranks, name):
     assert ranks.variant(name)["params"]["parallel"] == name
-    for key in ("loss", "final_loss"):
-        assert ranks.metrics(name)[key] == pytest.approx(ranks.metrics("one")[key], rel=1e-5)
+    one, two = (ranks.variant(each)["rounds"][0]["steps"]["loss"] for each in ("one", name))
+    assert len(set(one)) == 3
+    assert two == pytest.approx(one, rel=1e-5)
 
 
 @pytest.mark.parametrize("name", ["one", "ddp", "fsdp"])
