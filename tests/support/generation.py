@@ -9,7 +9,16 @@ from mlflow_bench.workloads.generate import generate
 from mlflow_bench.workloads.generate.config import Config
 
 STAND_IN = Path(__file__).with_name("trtllm_stand_in")
-SETTINGS = {"device": "auto", "threads": 0, "seed": 42, "nproc": 1, "nnodes": 1, "warmup": 1, "steps": 2}
+SETTINGS = {
+    "schedule": "sequential",
+    "device": "auto",
+    "threads": 0,
+    "seed": 42,
+    "nproc": 1,
+    "nnodes": 1,
+    "warmup": 1,
+    "steps": 2,
+}
 
 
 @dataclass

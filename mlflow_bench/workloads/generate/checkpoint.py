@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -74,6 +76,15 @@ def load_tokenizer(config: Config, model: ModelFiles) -> Any:
     if len(tokenizer) <= len(tokenizer.all_special_ids):
         raise Refusal(f"{config.model} has no tokenizer files; choose a model with tokenizer.json")
     return tokenizer
+
+
+def load_decoder(config: Config, model: ModelFiles) -> Callable[[list[int]], str]:
+    """tokenizer.json comes first, because an engine's older transformers may not know the tokenizer's class."""
+    from tokenizers import Tokenizer
+
+    if (path := Path(model.path, "tokenizer.json")).is_file():
+        return partial(Tokenizer.from_file(str(path)).decode, skip_special_tokens=False)
+    return load_tokenizer(config, model).decode
 
 
 def explain(error: Exception) -> str:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import asdict
 from typing import Any
 
@@ -81,18 +81,18 @@ def generate(config: Config, trial: Trial) -> None:
         generations["greedy"] = timing.run(engine, prompts.batch(0), config.new_tokens, GREEDY)
 
     trial.output("greedy_tokens", generations["greedy"].tokens)
-    trial.table("generations", _as_text(generations, checkpoint.load_tokenizer(config, model)))
+    trial.table("generations", _as_text(generations, checkpoint.load_decoder(config, model)))
 
 
-def _as_text(generations: dict[str, timing.Generation], tokenizer: Any) -> Iterator[dict[str, Any]]:
+def _as_text(generations: dict[str, timing.Generation], decode: Callable[[list[int]], str]) -> Iterator[dict[str, Any]]:
     for label, generation in generations.items():
         for row, (prompt, tokens) in enumerate(zip(generation.prompts, generation.tokens, strict=True)):
-            shown = tokenizer.decode(prompt)
+            shown = decode(prompt)
             yield {
                 "pass": label,
                 "sequence": row,
                 "prompt_tokens": len(prompt),
                 "new_tokens": len(tokens),
                 "prompt": shown if len(shown) <= _SHOWN_CHARACTERS else f"...{shown[-_SHOWN_CHARACTERS:]}",
-                "text": tokenizer.decode(tokens),
+                "text": decode(tokens),
             }

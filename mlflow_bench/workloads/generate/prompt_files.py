@@ -17,6 +17,7 @@ Prompt = str | Messages
 _JSON_SUFFIXES = {".jsonl", ".ndjson", ".json"}
 _TEXT_SUFFIXES = {".txt", ".text", ".md", ".prompt", ""}
 _KEYS = ("messages", "prompt", "text")
+_ROLES = ("system", "developer", "user", "assistant", "tool")
 _EXAMPLE = '{"prompt": "..."}'
 # Files that were joined end to end keep a byte order mark at each seam.
 _BETWEEN_VALUES = re.compile(r"[\s\ufeff]*")
@@ -80,7 +81,11 @@ def _messages(value: Any, where: str) -> Messages:
         raise Refusal(f'{where}: messages must be a list of {{"role": "user", "content": "..."}}')
     if not _checked("".join(turn["content"] for turn in turns), where).strip():
         raise Refusal(f"{where}: the messages are empty; fill them in, or remove the line")
-    return [turn | {"role": turn["role"].strip().lower()} for turn in turns]
+    turns = [turn | {"role": turn["role"].strip().lower()} for turn in turns]
+    # Many templates drop a turn whose role they do not know, without a word.
+    if unknown := [turn["role"] for turn in turns if turn["role"] not in _ROLES]:
+        raise Refusal(f"{where}: the role {unknown[0][:40]!r} is unknown; choose from {', '.join(_ROLES)}")
+    return turns
 
 
 def _tidy_keys(row: dict[str, Any]) -> dict[str, Any]:

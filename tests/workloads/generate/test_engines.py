@@ -27,9 +27,10 @@ def edited(model, folder, file="config.json", **changes):
 
 
 @both
-@pytest.mark.parametrize("kind", ["llama", "qwen3"])
+@pytest.mark.parametrize("kind", ["llama", "qwen3", "mistral"])
 def test_prompts_of_unequal_length_say_what_each_would_alone(tmp_path, engine, kind):
-    model = tiny_model(tmp_path / kind, kind, initializer_range=0.3)
+    window = {"sliding_window": 8, "layer_types": ["sliding_attention", "full_attention"]} if kind == "mistral" else {}
+    model = tiny_model(tmp_path / kind, kind, initializer_range=0.3, **window)
     prompts = write_prompts(tmp_path, PROMPTS)
     record = run_in_process(tmp_path, model, engine=engine, prompt_file=prompts, batch_size=4, **CPU)
     assert record.greedy == [plain_greedy(model, prompt, 10) for prompt in PROMPTS]

@@ -52,6 +52,7 @@ def test_any_text_survives_any_json_layout(tmp_path):
         ("p.jsonl", '{"question": "a"}', "no prompt, text or messages"),
         ("p.jsonl", '{"prompt": 3}', "must be text"),
         ("p.jsonl", '{"messages": ["a"]}', "messages must be a list"),
+        ("p.jsonl", '{"messages": [{"role": "usr", "content": "a"}]}', "role 'usr' is unknown"),
         ("p.jsonl", '{"messages": []}', "messages are empty"),
         ("p.jsonl", '"\\ud83d"', "surrogate"),
         ("p.jsonl", "[" * 100_000, "not JSON"),
