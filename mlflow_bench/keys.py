@@ -1,7 +1,8 @@
 """What a metric's key says about it."""
 
+FEWEST_EARLIER = 3  # Runs that it takes to gate against history.
 _HIGHER = ("_per_s", "mfu")
-_LOWER = ("_ms", "_mib", "_j", "_j_per_step", "_j_per_token", "cpu_s_per_step")
+_LOWER = ("_ms", "_mib", "_j", "_j_per_step", "_j_per_token", "cpu_s_per_step", "_ms_min", "_ms_median")
 
 
 def lower_is_better(key: str) -> bool | None:

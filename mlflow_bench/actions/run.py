@@ -2,6 +2,9 @@
 
 from dataclasses import dataclass
 
+from mlflow_bench.actions.compare import with_history
+from mlflow_bench.actions.publish import publish
+from mlflow_bench.analysis.history import against_past
 from mlflow_bench.analysis.verdicts import judge
 from mlflow_bench.errors import Refusal
 from mlflow_bench.plan.model import Plan
@@ -41,8 +44,15 @@ def run(plan: Plan, stop: Stop) -> Outcome:
             context.journal.append("tracked", run_id=opened.run_id, experiment_id=opened.experiment_id)
 
     layout = lead(plan, stop, open_run)
-    result = judge(replay(read_journal(layout.journal)), plan.gates)
-    problems = []
+    result = replay(read_journal(layout.journal))
+    problems, past = [], []
+    if store and (most := plan.settings.gate_history):
+        try:
+            past = with_history(store, result, plan.gates, plan.margin, most)
+        except Refusal as refusal:
+            problems.append(str(refusal))
+            past = [against_past(v, [], metric, plan.margin, most) for v in result.variants for metric in plan.gates]
+    result = judge(result, plan.gates, past)
     write_text(layout.result, result.to_json())
     if store:
         try:
@@ -56,12 +66,3 @@ def run(plan: Plan, stop: Stop) -> Outcome:
         except Refusal as refusal:
             problems.append(str(refusal))
     return Outcome(result, layout, store, problems)
-
-
-def publish(store: Store, result: Result, layout: Layout) -> Result:
-    from mlflow_bench.tracking.upload import open_children, upload
-
-    result = open_children(store, result)
-    write_text(layout.result, result.to_json())
-    upload(store, result, layout)
-    return result

@@ -1,6 +1,7 @@
 """Whether two variants computed the same thing."""
 
 import math
+from typing import Any
 
 from mlflow_bench.analysis.comparisons import pair_fields
 from mlflow_bench.results.model import Agreement, Output, VariantResult
@@ -22,7 +23,7 @@ def agreements(baseline: VariantResult, candidate: VariantResult) -> list[Agreem
 
 
 def _check(baseline: VariantResult, candidate: VariantResult, name: str, a: Output, b: Output) -> Agreement:
-    fields = pair_fields(baseline, candidate) | {"output": name}
+    fields: dict[str, Any] = pair_fields(baseline, candidate) | {"output": name}
     tolerances = [each.tolerance for each in (a, b) if each.tolerance is not None]
     tolerance = max(tolerances, default=0.0)
     # Variants may take different numbers of steps, so loss curves are compared as far as both go.

@@ -9,7 +9,7 @@ from mlflow_bench.analysis.intervals import Estimate
 from mlflow_bench.keys import is_energy, lower_is_better
 from mlflow_bench.results.model import Comparison, VariantResult, Verdict
 
-_NO_VERDICT = re.compile(r"(rank|sensor)/.*|rank_spread_ms|energy_remainder_j")
+_NO_VERDICT = re.compile(r"(rank|sensor|script)/.*|rank_spread_ms|energy_remainder_j")
 
 
 def pair_fields(baseline: VariantResult, candidate: VariantResult) -> dict[str, Any]:
@@ -20,6 +20,8 @@ def pair_fields(baseline: VariantResult, candidate: VariantResult) -> dict[str, 
 def comparable_metrics(variant: VariantResult) -> list[str]:
     """Time first, then rates, memory and energy."""
     names = [n for n in variant.metrics if lower_is_better(n) is not None and not _NO_VERDICT.fullmatch(n)]
+    # A minimum or a median is compared only where there is no mean, as in a script's file.
+    names = [n for n in names if not (n.endswith(("_min", "_median")) and n.rpartition("_")[0] in variant.metrics)]
 
     def place(name: str) -> tuple[bool, bool, bool, bool]:
         return (
@@ -73,7 +75,7 @@ def _compare(
     baseline: VariantResult, candidate: VariantResult, metric: str, margin: float, method: Literal["paired", "separate"]
 ) -> Comparison:
     sides = (baseline, candidate)
-    fields = pair_fields(baseline, candidate) | {
+    fields: dict[str, Any] = pair_fields(baseline, candidate) | {
         "metric": metric,
         "method": method,
         "baseline_value": baseline.metrics.get(metric),

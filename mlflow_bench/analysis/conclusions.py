@@ -7,7 +7,7 @@ from mlflow_bench.results.model import Agreement, Comparison, Conclusion, Varian
 
 # For each aspect, the first of these that could be compared speaks.
 _ASPECTS = {
-    "time": ("step_ms",),
+    "time": ("step_ms", "optimizer_ms_median"),
     "memory": ("peak_memory_mib", "peak_rss_mib"),
     "energy": ("energy_j_per_step",),
 }

@@ -32,7 +32,7 @@ def judge(result: Result, thresholds: Mapping[str, float], against_history: Sequ
         for candidate in candidates:
             compared, outputs, conclusion = judge_pair(baseline, candidate, result.margin, gated=list(thresholds))
             gated += compared
-            if all("step_ms" in side.metrics and side.status != "failed" for side in (baseline, candidate)):
+            if all(_was_measured(side) for side in (baseline, candidate)):
                 comparisons += [each for each in compared if each.ratio is not None]
                 agreed += outputs
                 conclusions.append(conclusion)
@@ -58,6 +58,10 @@ def judge(result: Result, thresholds: Mapping[str, float], against_history: Sequ
             "gates": check_gates(gated, thresholds, fail_inconclusive=result.settings.get("gate_inconclusive", False)),
         }
     )
+
+
+def _was_measured(variant: VariantResult) -> bool:
+    return variant.status != "failed" and any(each.status == "finished" for each in variant.rounds)
 
 
 def _unlike(comparison: Comparison) -> bool:

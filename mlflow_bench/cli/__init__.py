@@ -8,7 +8,7 @@ from typing import NoReturn
 import click
 
 from mlflow_bench import __version__
-from mlflow_bench.cli import doctor, listing, run
+from mlflow_bench.cli import compare, doctor, export, history, importing, listing, report, run
 from mlflow_bench.cli.status import BAD_INPUT, INTERRUPTED
 from mlflow_bench.errors import Refusal
 from mlflow_bench.redaction import redact
@@ -23,7 +23,7 @@ def commands() -> None:
     """
 
 
-for _module in (run, listing, doctor):
+for _module in (run, listing, doctor, compare, history, report, importing, export):
     commands.add_command(_module.command)
 
 

@@ -66,7 +66,7 @@ def _show(outcome: "Outcome") -> None:
 
     result, store = outcome.result, outcome.store
     lines = [Line(f"warning: {problem}", "warning") for problem in outcome.problems]
-    lines += [Line(""), Line(f"Result, report and trial output: {outcome.layout.folder}")]
+    lines += [Line(""), Line(f"Result, journal and trial output: {outcome.layout.folder}")]
     if store is None:
         lines.append(
             Line(f"Not in MLflow yet; log it with: mlflow-bench import {shlex.quote(str(outcome.layout.folder))}")

@@ -6,10 +6,9 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from mlflow_bench.errors import Refusal
+from mlflow_bench.keys import FEWEST_EARLIER
 from mlflow_bench.plan.inspector import Inspector
 from mlflow_bench.plan.model import Plan
-
-MIN_HISTORY = 3
 
 
 def check_settings(plan: Plan) -> None:
@@ -56,8 +55,8 @@ def _check_gate(plan: Plan) -> None:
         if settings.gate_history or settings.gate_inconclusive:
             raise Refusal("gate_history and gate_inconclusive need a gate; add one, such as --gate step_ms:5%")
     elif settings.gate_history:
-        if settings.gate_history < MIN_HISTORY:
-            raise Refusal(f"gate_history must be at least {MIN_HISTORY}: fewer runs say too little about the drift")
+        if settings.gate_history < FEWEST_EARLIER:
+            raise Refusal(f"gate_history must be at least {FEWEST_EARLIER}: fewer runs say too little about the drift")
         if settings.offline:
             raise Refusal("gate_history reads earlier runs from MLflow; leave out offline")
     elif len(plan.cases[0].variants) < 2:

@@ -78,7 +78,11 @@ def _pass_through(workload: WorkloadSpec, options: Options, flags: list[str]) ->
 def _translate(inspector: Inspector, target: str, words: Vocabulary, options: Options) -> Options:
     """The options under their canonical names, as the workload rewrote them."""
     options = words.rename(options)
-    texts = {name: given.value if isinstance(given.value, str) else "" for name, given in options.items()}
+    texts = {
+        name: given.value if isinstance(given.value, str) else ""
+        for name, given in options.items()
+        if given.value is not None
+    }
     if not texts:
         return options
     where = next(iter(options.values())).where.partition(", line")[0]
@@ -86,7 +90,7 @@ def _translate(inspector: Inspector, target: str, words: Vocabulary, options: Op
         rewritten = inspector.translate(target, texts)
     except Refusal as refusal:
         raise Given(None, where).refuse(str(refusal)) from None
-    kept = {name: given for name, given in options.items() if rewritten.get(name) == texts[name]}
+    kept = {name: given for name, given in options.items() if rewritten.get(name) == texts.get(name)}
     return kept | words.rename(
         {name: Given(text, where) for name, text in rewritten.items() if texts.get(name) != text}
     )

@@ -50,7 +50,9 @@ def gate(check: GateCheck) -> str:
 
 
 def is_headline(metric: str) -> bool:
-    return metric in _ALWAYS_SHOWN or (metric.endswith(("_ms", "_energy_j")) and metric != "rank_spread_ms")
+    return metric in _ALWAYS_SHOWN or (
+        metric.endswith(("_ms", "_energy_j")) and "/" not in metric and metric != "rank_spread_ms"
+    )
 
 
 def headlines(comparisons: Sequence[Comparison]) -> list[Comparison]:
@@ -59,7 +61,10 @@ def headlines(comparisons: Sequence[Comparison]) -> list[Comparison]:
     return [
         each
         for each in comparisons
-        if is_headline(each.metric) or each.method == "history" or (each.metric == "peak_rss_mib" and not has_memory)
+        if is_headline(each.metric)
+        or each.metric.endswith(("_min", "_median"))
+        or each.method == "history"
+        or (each.metric == "peak_rss_mib" and not has_memory)
     ]
 
 

@@ -29,5 +29,5 @@ def write_result(result: Result, output: str) -> Path:
     """`output` is a file, or a folder: one that exists, or a name that ends in a slash."""
     path = Path(output).expanduser()
     if path.is_dir() or output.endswith(os.sep):
-        path /= f"{result.id}.json"
+        path /= result.file_name
     return write_text(path, result.to_json())

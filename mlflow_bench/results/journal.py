@@ -59,3 +59,22 @@ def read_journal(path: Path) -> Iterator[dict[str, Any]]:
                 raise Refusal(f"{path}, line {number}: the journal is damaged; restore it from a copy") from None
             if event is not None:
                 yield event
+
+
+def read_header(path: Path) -> dict[str, Any] | None:
+    """A journal's first event, or None if the file is no journal."""
+    try:
+        with path.open("rb") as file:
+            is_journal = b'{"event":"benchmark"' in file.read(32)
+    except OSError:
+        return None
+    if not is_journal:
+        return None
+    header = next(read_journal(path), None)
+    if header is None:
+        raise Refusal(f"{path} is truncated within its first line, so it holds no measurement; run the benchmark again")
+    if header["schema"] > SCHEMA:
+        raise Refusal(
+            f"{path} has the newer schema {header['schema']}, and this version reads {SCHEMA}; upgrade mlflow-bench"
+        )
+    return header

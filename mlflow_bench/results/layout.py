@@ -23,6 +23,10 @@ class Layout:
         return self.folder / "report.html"
 
     @property
+    def scaling(self) -> Path:
+        return self.folder / "scaling.png"
+
+    @property
     def outputs(self) -> Path:
         return self.folder / "output"
 

@@ -1,5 +1,6 @@
 """The result of a benchmark, which is also the result file."""
 
+import re
 from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
@@ -13,6 +14,9 @@ Verdict = Literal["better", "worse", "same", "inconclusive"]
 class _Model(BaseModel):
     # Strict JSON has no NaN, so a non-finite step value is the text "NaN", "Infinity" or "-Infinity".
     model_config = ConfigDict(frozen=True, ser_json_inf_nan="strings", populate_by_name=True)
+
+    def to_json(self) -> str:
+        return self.model_dump_json(by_alias=True) + "\n"
 
 
 class Output(_Model):
@@ -122,7 +126,7 @@ class GateCheck(_Pair):
 
 
 class Result(_Model):
-    schema_version: int = Field(SCHEMA, alias="schema")
+    schema_version: int = Field(default=SCHEMA, alias="schema")
     id: str
     run_id: str | None = None
     experiment_id: str | None = None
@@ -157,5 +161,47 @@ class Result(_Model):
         listed = [text if len(names) >= ran else f"{', '.join(names)}: {text}" for text, names in about.items()]
         return [*self.warnings, *listed]
 
-    def to_json(self) -> str:
-        return self.model_dump_json(by_alias=True) + "\n"
+    @property
+    def file_name(self) -> str:
+        """Safe whatever an imported file says, and different for two variant runs of one benchmark."""
+        own = self.variants[0].run_id if len(self.variants) == 1 else None
+        return re.sub(r"[^\w-]", "_", "-".join(filter(None, [self.id, own])))[:200] + ".json"
+
+
+class Difference(_Pair):
+    """Something other than a measurement that is not the same on both sides. None is absent."""
+
+    what: str
+    baseline_value: str | None
+    candidate_value: str | None
+
+
+class Comparisons(_Model):
+    """What `compare` found. `sources` says what each letter in the variants' names stands for."""
+
+    schema_version: int = Field(default=SCHEMA, alias="schema")
+    sources: dict[str, str]
+    warnings: list[str] = []
+    conclusions: list[Conclusion] = []
+    gates: list[GateCheck] = []
+    comparisons: list[Comparison] = []
+    agreements: list[Agreement] = []
+    differences: list[Difference] = []
+
+
+class PastRun(_Model):
+    """A finished variant run, as far as history needs it."""
+
+    run_id: str
+    benchmark: str
+    workload: str
+    started_at: float
+    variant: str
+    case_label: str = ""
+    fingerprint: str
+    commit: str | None = None
+    dirty: bool = False
+    host: str | None = None
+    memory_source: str | None = None
+    energy_source: str | None = None
+    metrics: dict[str, float]

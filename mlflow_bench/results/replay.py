@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from mlflow_bench.keys import is_energy, spell
-from mlflow_bench.results.model import Result, Round, VariantResult
+from mlflow_bench.results.model import Result, Round, Status, VariantResult
 from mlflow_bench.results.summary import fingerprint, summarize
 from mlflow_bench.results.trial import Notes, TrialRecord
 
@@ -117,7 +117,7 @@ def _variant(
     )
 
 
-def _status(notes: Notes, rounds: list[Round], wanted: int) -> tuple[str, str | None]:
+def _status(notes: Notes, rounds: list[Round], wanted: int) -> tuple[Status, str | None]:
     if unprepared := notes.first("unprepared"):
         return "failed", f"preparing failed: {unprepared['reason']}"
     if skip := notes.first("skip"):

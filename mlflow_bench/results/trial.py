@@ -38,8 +38,9 @@ class TrialRecord(Notes):
     no_energy_reason: str | None = None
 
     @property
-    def status(self) -> str:
-        return str(self.first("trial_end").get("status", "interrupted"))
+    def status(self) -> Any:
+        """A `Status`, or `discarded` for a trial that was begun in lockstep and repeated alone."""
+        return self.first("trial_end").get("status", "interrupted")
 
     def to_round(self, world_size: int, watts_per_core: float | None) -> Round:
         columns, warmup = self.steps.columns(world_size), self.steps.columns(world_size, warmup=True)

@@ -49,7 +49,12 @@ def _under_one_interpreter(context: Context, cases: dict[int, list[VariantPlan]]
             raise Refusal(f"{label}: {ending.reason}" if label else str(ending.reason))
         output = context.layout.preparation_output(next(iter(cases.values()))[0].id)
         for variant in cases[reached]:
-            failure = {"event": "unprepared", "variant": variant.id, "reason": ending.reason, "output": output.name}
+            failure: dict[str, Any] = {
+                "event": "unprepared",
+                "variant": variant.id,
+                "reason": ending.reason,
+                "output": output.name,
+            }
             context.journal.append(**failure)
             events.append(failure)
         cases = {index: own for index, own in cases.items() if index > reached}

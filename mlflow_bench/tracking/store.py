@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import shlex
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -46,6 +47,20 @@ class Store:
                 f"-x {experiment.experiment_id}`, or set MLFLOW_EXPERIMENT_NAME to another"
             )
         return str(experiment.experiment_id)
+
+    def all_experiments(self) -> list[str]:
+        found, token = [], None
+        while True:
+            page = self.client.search_experiments(max_results=_PAGE, page_token=token)
+            found += [str(each.experiment_id) for each in page]
+            if not (token := page.token):
+                return found
+
+    def experiments_to_read(self) -> list[str]:
+        """The one that is set, or else all. `mlflow run` sets one."""
+        if os.environ.get("MLFLOW_EXPERIMENT_NAME") or os.environ.get("MLFLOW_EXPERIMENT_ID"):
+            return list(filter(None, [self.experiment_id(create=False)]))
+        return self.all_experiments()
 
     def search(self, experiments: Sequence[str], tags: dict[str, str], *, newest_first: bool = False) -> Iterator[Any]:
         """Every run with these tags, however many pages that takes."""
@@ -119,8 +134,10 @@ def _translated(doing: str, uri: str) -> Iterator[None]:
     except Exception as error:
         text = " ".join(str(error).split())[:300]
         fix = "check MLFLOW_TRACKING_URI, and that the server is up"
-        if "401" in text or "UNAUTHENTICATED" in text:
+        if "RESOURCE_DOES_NOT_EXIST" in text or "not found" in text or text.startswith("No Experiment"):
+            fix = "check the id, and that MLFLOW_TRACKING_URI names the store that has it"
+        elif re.search(r"\b401\b", text) or "UNAUTHENTICATED" in text:
             fix = "check MLFLOW_TRACKING_USERNAME and MLFLOW_TRACKING_PASSWORD"
-        elif "403" in text or "PERMISSION_DENIED" in text:
+        elif re.search(r"\b403\b", text) or "PERMISSION_DENIED" in text:
             fix = "ask the server's administrator for permission on the experiment"
         raise StoreError(redact(f"cannot {doing} at {uri}: {text}; {fix}")) from None

@@ -32,10 +32,11 @@ def open_parent(store: Store, result: Result) -> Result:
 def find_or_create_parent(store: Store, result: Result) -> tuple[Result, bool]:
     """Also says whether the store has all of it already."""
     with store.reaching("look for the benchmark"):
-        experiment_id = store.experiment_id()
-        experiments = {experiment_id, *(each.experiment_id for each in store.client.search_experiments())}
-        run = next(store.search(sorted(experiments), {"bench.id": result.id, "bench.role": "benchmark"}), None)
-        run = run or _create_parent(store, result, experiment_id)
+        run = next(store.search(store.all_experiments(), {"bench.id": result.id, "bench.role": "benchmark"}), None)
+        if run is None:
+            run = _create_parent(store, result, store.experiment_id())
+    if result.started_at is None:  # Some scripts' files have no time, and points need one that stays the same.
+        result = result.model_copy(update={"started_at": run.info.start_time / 1000})
     return _in_run(result, run), _COMPLETE in run.data.tags
 
 
@@ -73,8 +74,9 @@ def upload(store: Store, result: Result, layout: Layout) -> None:
                 if path.is_file() or path == layout.outputs:
                     client.log_artifact(result.run_id, str(path))
         finally:
-            for each in (*result.variants, result):
-                client.set_terminated(each.run_id, records.RUN_STATUS[each.status], ended)
+            for variant in result.variants:
+                client.set_terminated(variant.run_id, records.RUN_STATUS[variant.status], ended)
+            client.set_terminated(result.run_id, records.RUN_STATUS[result.status], ended)
         client.set_tag(result.run_id, _COMPLETE, "true")
 
 

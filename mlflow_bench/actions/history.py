@@ -1,0 +1,22 @@
+"""A workload's runs over time."""
+
+from mlflow_bench.analysis.history import Series, series_of
+from mlflow_bench.errors import Refusal, suggest
+from mlflow_bench.plan import values
+from mlflow_bench.tracking.reading import past_runs
+from mlflow_bench.tracking.store import connect
+
+
+def history(workload: str, metric: str, margin: str, variant: str | None) -> list[Series]:
+    band = values.percentage(margin, "margin")
+    store = connect(create=False)
+    tags = {"bench.workload": workload} | ({"bench.variant": variant} if variant else {})
+    runs = list(past_runs(store, tags))
+    if not runs:
+        others = list(past_runs(store, {"bench.workload": workload} if variant else {}))
+        known = [run.variant if variant else run.workload for run in others]
+        wanted = f"{workload} with the variant {variant!r}" if variant else repr(workload)
+        raise Refusal(f"{store.uri} has no finished run of {wanted}; {suggest(variant or workload, known)}")
+    if found := series_of(runs, metric, band):
+        return found
+    raise Refusal(f"no run of {workload} has {metric!r}; {suggest(metric, sorted(runs[0].metrics))}")

@@ -1,0 +1,47 @@
+"""Turning what a user names (a run id, a link, a file, a benchmark's folder) into results."""
+
+from pathlib import Path
+
+from mlflow_bench.analysis.verdicts import judge
+from mlflow_bench.errors import Refusal
+from mlflow_bench.results.importers import read_result
+from mlflow_bench.results.journal import read_header, read_journal
+from mlflow_bench.results.layout import Layout
+from mlflow_bench.results.model import Result
+from mlflow_bench.results.replay import replay
+from mlflow_bench.tracking.reading import fetch_result, run_ids
+
+
+def load(reference: str) -> list[Result]:
+    """A link to MLflow's side-by-side view names several."""
+    path = Path(reference).expanduser()
+    is_link = reference.startswith(("http://", "https://"))
+    if not is_link and path.exists():
+        return [load_path(path)]
+    if ids := run_ids(reference):
+        return [fetch_result(each, reference if is_link else None) for each in ids]
+    if is_link:
+        raise Refusal(f"the link {reference} names no run; copy it from a run's page, and put it in quotes")
+    raise Refusal(f"{reference!r} is neither a file nor a run id (32 hex digits); check the path or the id")
+
+
+def load_one(reference: str) -> Result:
+    first, *more = load(reference)
+    if more:
+        raise Refusal("that link names several runs; give one run, such as their parent")
+    return first
+
+
+def load_path(path: Path) -> Result:
+    if path.is_dir():
+        layout = Layout(path)
+        if not (layout.result.exists() or layout.journal.exists()):
+            raise Refusal(
+                f"the folder {path} holds no result.json or journal.jsonl; give a benchmark's folder, or a file"
+            )
+        path = layout.result if layout.result.exists() else layout.journal
+    if header := read_header(path):
+        return judge(replay(read_journal(path)), header["gates"])
+    result = read_result(path)
+    is_from_script = result.run_id is None and "imported_from" in result.provenance and not result.conclusions
+    return judge(result, {}) if is_from_script else result

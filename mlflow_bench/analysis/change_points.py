@@ -1,0 +1,49 @@
+"""Where a series of benchmarks moved to a new level."""
+
+import math
+from collections.abc import Sequence
+from itertools import pairwise
+from statistics import fmean
+
+from scipy.special import stdtr
+
+from mlflow_bench.analysis.intervals import LEVEL
+
+_SHORTEST_LEVEL = 3
+
+
+def change_points(values: Sequence[float], margin: float) -> list[int]:
+    """The index of the first value of each new level. The values are positive and in order of time.
+
+    `ruptures` proposes the points. Its penalty rests on a noise estimate that is poor for a short series,
+    so each point must also pass a t-test that is corrected for every place it might have been.
+    """
+    if len(values) < 2 * _SHORTEST_LEVEL:
+        return []
+    import numpy
+    import ruptures
+
+    logs = numpy.log(values)
+    noise = max(1.4826 * float(numpy.median(numpy.abs(numpy.diff(logs)))) / math.sqrt(2), margin / 10, 1e-6)
+    search = ruptures.KernelCPD(kernel="linear", min_size=_SHORTEST_LEVEL).fit((logs - logs.mean()) / noise)
+    bounds = [0, *map(int, search.predict(pen=2 * math.log(len(values))))]
+    listed = logs.tolist()
+    while len(bounds) > 2:
+        levels = [listed[start:end] for start, end in pairwise(bounds)]
+        doubts = [_doubt(before, after, margin) for before, after in pairwise(levels)]
+        if max(doubts) <= LEVEL / len(values):
+            break
+        del bounds[1 + doubts.index(max(doubts))]
+    return bounds[1:-1]
+
+
+def _doubt(before: list[float], after: list[float], margin: float) -> float:
+    """The p-value of a pooled t-test, or 1 for a shift within the margin."""
+    means = fmean(before), fmean(after)
+    shift = abs(means[1] - means[0])
+    if shift <= math.log1p(margin):
+        return 1.0
+    freedom = len(before) + len(after) - 2
+    squares = sum((value - mean) ** 2 for side, mean in zip((before, after), means, strict=True) for value in side)
+    error = math.sqrt(squares / freedom * (1 / len(before) + 1 / len(after)))
+    return 2 * float(stdtr(freedom, -shift / error)) if error else 0.0
