@@ -50,7 +50,8 @@ class Link:
                 connection.sendall(encode(message))
 
     def close(self) -> None:
-        for each in (self._selector, self._listener, *self._unread):
+        self._selector.close()
+        for each in (self._listener, *self._unread):
             each.close()
         shutil.rmtree(self.folder, ignore_errors=True)
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from mlflow_bench.analysis.comparisons import pair_fields
-from mlflow_bench.results.model import Agreement, Comparison, Conclusion, VariantResult
+from mlflow_bench.results.model import Agreement, Comparison, Conclusion, Overall, VariantResult
 
 # For each aspect, the first of these that could be compared speaks.
 _ASPECTS = {
@@ -30,10 +30,6 @@ def conclude(
         names = [_PER_TOKEN[aspect]] if per_token and aspect in _PER_TOKEN else metrics
         if found := next((judged[name] for name in names if name in judged), None):
             phrases.setdefault(found.verdict, []).append(f"{aspect} ({_figures(found)})")
-    decided = phrases.keys() & {"better", "worse"}
-    overall = (
-        "mixed" if len(decided) == 2 else next(iter(decided), "same" if set(phrases) == {"same"} else "inconclusive")
-    )
     verdicts = [f"{words} {' and '.join(phrases[verdict])}" for verdict, words in _WORDS.items() if verdict in phrases]
     text = f"Against {baseline.name}, {candidate.name} is {'; '.join(verdicts) or 'not comparable'}."
     for side in (baseline, candidate):
@@ -43,7 +39,15 @@ def conclude(
         text += f" They did NOT compute the same thing: {'; '.join(parted)}."
     elif agreements:
         text += f" They computed the same thing: {'; '.join(each.detail for each in agreements)}."
-    return Conclusion(**pair_fields(baseline, candidate), overall=overall, text=text)
+    return Conclusion(**pair_fields(baseline, candidate), overall=_overall(set(phrases)), text=text)
+
+
+def _overall(verdicts: set[str]) -> Overall:
+    if "worse" in verdicts:
+        return "mixed" if "better" in verdicts else "worse"
+    if "better" in verdicts:
+        return "better"
+    return "same" if verdicts == {"same"} else "inconclusive"
 
 
 def _figures(comparison: Comparison) -> str:

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from mlflow_bench.analysis.intervals import holm
 from mlflow_bench.keys import lower_is_better
-from mlflow_bench.results.model import Comparison, GateCheck
+from mlflow_bench.results.model import Comparison, GateCheck, Outcome
 
 
 def check_gates(
@@ -23,6 +23,7 @@ def check_gates(
 
 
 def _check(comparison: Comparison, threshold: float, confident: bool, fail_inconclusive: bool) -> GateCheck:
+    outcome: Outcome
     if comparison.ratio is None or comparison.ci is None or comparison.p_value is None:
         outcome, detail = "unjudged", f"cannot be judged: {comparison.note}"
     else:

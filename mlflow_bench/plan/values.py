@@ -53,8 +53,13 @@ def gates(text: str | None) -> dict[str, float]:
 def _scalar(parameter: Parameter, given: Given) -> Any:
     name = parameter.name
     if given.value is None or isinstance(given.value, (list, dict)):
-        found = {list: "a list; to try several, use vary or matrix", dict: "a mapping"}.get(
-            type(given.value), "nothing"
+        listed = isinstance(given.value, list)
+        found = (
+            "nothing"
+            if given.value is None
+            else "a list; to try several, use vary or matrix"
+            if listed
+            else "a mapping"
         )
         raise given.refuse(f"{name} must be {_EXPECTED[parameter.kind]}, and got {found}")
     text = spell(given.value)

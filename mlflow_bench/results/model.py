@@ -9,6 +9,8 @@ from mlflow_bench.results.journal import SCHEMA
 
 Status = Literal["finished", "failed", "skipped", "interrupted"]
 Verdict = Literal["better", "worse", "same", "inconclusive"]
+Overall = Verdict | Literal["mixed"]
+Outcome = Literal["passed", "tripped", "inconclusive", "unjudged"]
 
 
 class _Model(BaseModel):
@@ -113,14 +115,14 @@ class Agreement(_Pair):
 class Conclusion(_Pair):
     """One verdict over time, memory and energy."""
 
-    overall: Literal["better", "worse", "same", "mixed", "inconclusive"]
+    overall: Overall
     text: str
 
 
 class GateCheck(_Pair):
     metric: str
     threshold: float
-    outcome: Literal["passed", "tripped", "inconclusive", "unjudged"]
+    outcome: Outcome
     fails: bool
     detail: str
 

@@ -83,7 +83,7 @@ def _variant(
     params["python"] = provenance.get("python_executable", params["python"])
     params |= merged("effective", "params")
 
-    samples = defaultdict(list)
+    samples: dict[str, list[float]] = defaultdict(list)
     for trial in finished:
         for name, values in trial.steps.samples.items():
             samples[name] += values

@@ -25,7 +25,7 @@ def _speculator(data: dict[str, Any], id: str) -> Result:
         raise Refusal(f"it has the newer benchmark_version {version}, and this version reads 1.x; upgrade mlflow-bench")
     config, facts, rows = data["config"], data.get("provenance", {}), data.get("per_step") or []
     ranks = int(config.get("num_gpus_used", 1))
-    metrics = {}
+    metrics: dict[str, Any] = {}
     for name, summary in data["timing"].items():
         ours = _SPECULATOR_TIMES.get(name, name) if name.endswith("_ms") else f"script/{name}"
         metrics |= {ours + suffix: summary.get(statistic) for statistic, suffix in _STATISTICS.items()}
@@ -158,7 +158,7 @@ def _variant(
     name: str,
     params: dict[str, Any],
     metrics: Mapping[str, Any],
-    steps: Mapping[str, list[Any]] | None = None,
+    steps: dict[str, list[Any]] | None = None,
     **fields: Any,
 ) -> VariantResult:
     # The scripts write 0 for what they did not measure.
