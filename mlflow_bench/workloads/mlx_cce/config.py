@@ -83,7 +83,7 @@ def translate(options: dict[str, str]) -> dict[str, str]:
         if (variant := variants.get(value.strip().lower())) is None:
             raise Refusal(f"{name} must be one of {', '.join(variants)}, not {value!r}")
         if options.setdefault("variants", variant) != variant:
-            raise Refusal(f"{name}={value} contradicts variants={options['variants']}; give only one of them")
+            raise Refusal(f"{name}={value} chooses the variant {variant}, and others are chosen too; give only one")
     if "fast_cce" in options.get("variants", "") and "fast_cce" not in default_variants():
         raise Refusal(NO_FAST_KERNEL)
     return options

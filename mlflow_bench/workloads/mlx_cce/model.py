@@ -21,7 +21,7 @@ def load_for_training(path: str, config: Config, *, on_gpu: bool) -> tuple[nn.Mo
     """The model, with no weight read yet, and the settings that took effect."""
     try:
         model, _ = load_model(Path(path), lazy=True)
-    except (OSError, ValueError, TypeError, KeyError, RuntimeError) as error:
+    except (OSError, ValueError, TypeError, KeyError, RuntimeError, SystemExit) as error:
         reason = " ".join(str(error).split())[:300]
         raise Refusal(f"mlx-lm cannot load {config.model}: {reason}; choose a text model that it supports") from None
 

@@ -16,6 +16,7 @@ from mlflow_bench import Refusal
 MAX_CHARACTERS = 64_000_000
 _BLOCK_CHARACTERS = 1_000_000
 _HEADER_ROWS = 20
+_NO_DELIMITER = "\x1f"
 _USUAL_COLUMNS = ("text", "content")
 # UTF-32's little-endian mark begins with UTF-16's, so it comes first.
 _MARKS = (
@@ -80,7 +81,9 @@ def _lines(path: Path) -> Iterator[str]:
             for number, line in enumerate(iter(lambda: file.readline(MAX_CHARACTERS + 1), ""), 1):
                 if len(line) > MAX_CHARACTERS:
                     raise Refusal(f"{path}, line {number}: longer than {MAX_CHARACTERS:,} characters; split it")
-                if "\0" in line or not _is_unicode(line):
+                if "\0" in line:
+                    raise Refusal(f"{path}, line {number}: holds a NUL character; save the file as plain UTF-8 text")
+                if not _is_unicode(line):
                     raise Refusal(f"{path}, line {number}: this is not UTF-8 text; save the file as UTF-8")
                 yield line
     except UnicodeError:
@@ -132,6 +135,8 @@ def _read_csv(path: Path, column: str | None) -> Iterator[str]:
     csv.field_size_limit(MAX_CHARACTERS)
     lines = _lines(path)
     skipped, delimiter, header = _find_header(path, lines, column)
+    if not header:
+        raise Refusal(f"{path} is empty; it needs a header that names a column {column or 'text'!r}, then rows")
     position = header.index(_choose_column(header, column, str(path)))
     rows = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
     line = skipped + 1
@@ -151,17 +156,21 @@ def _read_csv(path: Path, column: str | None) -> Iterator[str]:
 
 
 def _find_header(path: Path, lines: Iterator[str], column: str | None) -> tuple[int, str, list[str]]:
-    """The first line that names the column, under any usual delimiter: a title may come before it."""
-    first: list[str] = []
+    """The first line that names the column, under any usual delimiter: a title may come before it.
+
+    Failing that, the widest row, for an error to list.
+    """
+    widest: list[str] = []
     delimiters = "\t,;|" if path.suffix.lower() == ".tsv" else ",;\t|"
     for number, line in enumerate(itertools.islice(lines, _HEADER_ROWS), 1):
         for delimiter in delimiters:
             header = [cell.strip() for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))]
             if _find_column(header, column) is not None:
-                return number, delimiter, header
-            if len(header) > len(first) and any(header):
-                first = header if number == 1 or not first else first
-    return 0, delimiters[0], first
+                # A lone column shows no delimiter, and its text may hold any of them unquoted.
+                return number, delimiter if len(header) > 1 else _NO_DELIMITER, header
+            if len(header) > len(widest) and any(header):
+                widest = header
+    return 0, _NO_DELIMITER, widest
 
 
 def _read_parquet(path: Path, column: str | None) -> Iterator[str]:

@@ -1,0 +1,86 @@
+"""The real command, on tiny checkpoints."""
+
+import math
+import sys
+
+import pytest
+
+pytest.importorskip("mlx_lm")
+
+import mlx.core as mx
+
+from tests.support.mlx_models import save_mlx_model
+
+VOCAB_SIZE = 32_768
+HAS_GPU = mx.metal.is_available() or mx.cuda.is_available()
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return save_mlx_model(tmp_path_factory.mktemp("model"), vocab_size=VOCAB_SIZE, dtype=mx.bfloat16)
+
+
+@pytest.fixture(scope="module")
+def run(shared_bench, model):
+    flags = "--rounds=1 --batch_size=4 --seq_len=128 --lr=1e-3 --device=cpu --variants=baseline,cce"
+    return shared_bench.run("mlx_cce", f"--model={model}", *flags.split())
+
+
+def test_the_variants_compute_the_same_loss(run):
+    baseline, cce = run.metrics("baseline"), run.metrics("cce")
+    assert cce["final_loss"] == pytest.approx(baseline["final_loss"], rel=1e-5)
+    assert baseline["final_loss"] == pytest.approx(math.log(VOCAB_SIZE), rel=0.2)
+    assert baseline["nan_count"] == cce["nan_count"] == 0
+
+
+def test_only_the_baseline_holds_the_logits(run):
+    logits_mib = 4 * 128 * VOCAB_SIZE * 4 / 2**20
+    assert run.metrics("baseline")["peak_memory_mib"] > 2 * logits_mib
+    assert run.metrics("cce")["peak_memory_mib"] < logits_mib
+
+
+def test_what_took_effect_is_logged(run):
+    params, metrics = run.variant("cce")["params"], run.metrics("cce")
+    expected = {
+        "dtype": "float32",
+        "quantization": "none",
+        "head": "tied, frozen",
+        "lora_layers": 2,
+        "chunk_size": 2048,
+    }
+    assert {name: str(params[name]) for name in expected} == {name: str(value) for name, value in expected.items()}
+    assert ("OpenBLAS" if sys.platform == "linux" else "Accelerate") in params["mlx_blas"]
+    assert metrics["trainable_parameters"] == 2 * 8 * (2 * (64 + 64) + 2 * (64 + 32) + 3 * (64 + 128))
+    assert metrics["tokens_per_s"] == pytest.approx(4 * 128 / metrics["step_ms"] * 1000)
+
+
+def test_the_step_is_compiled_once(run):
+    assert run.metrics("baseline")["compile_s"] > 0
+    assert "was compiled" not in run.text
+
+
+def test_too_little_data_is_refused_before_any_trial(bench, model):
+    outcome = bench.run("mlx_cce", f"--model={model}", f"--dataset={bench.write('a.txt', 'Too short.')}", code=2)
+    assert "give a larger dataset" in outcome.text
+    assert "round 1" not in outcome.text
+
+
+def test_a_compile_that_would_be_timed_is_refused(bench, model):
+    assert "use warmup=1" in bench.run("mlx_cce", f"--model={model}", "--warmup=0", code=2).text
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="macOS has a compiler outside PATH")
+def test_without_a_compiler_compile_is_refused(bench, model):
+    outcome = bench.run("mlx_cce", f"--model={model}", "--device=cpu", env={"PATH": str(bench.folder)}, code=2)
+    assert "install g++" in outcome.text
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not HAS_GPU, reason="MLX finds no GPU")
+@pytest.mark.parametrize(("bits", "lora"), [(4, True), (None, False)])
+def test_on_a_gpu_the_checkpoint_is_kept_as_it_is(bench, bits, lora):
+    model = save_mlx_model(bench.folder / "model", bits=bits, vocab_size=VOCAB_SIZE, dtype=mx.bfloat16)
+    run = bench.run("mlx_cce", f"--model={model}", f"--lora={lora}", "--rounds=1", "--chunk_size=256", "--device=gpu")
+    assert run.variant("cce")["params"]["dtype"] == "bfloat16"
+    assert run.metrics("cce")["final_loss"] == pytest.approx(run.metrics("baseline")["final_loss"], rel=2e-2)
+    assert run.metrics("cce")["peak_memory_mib"] < run.metrics("baseline")["peak_memory_mib"]

@@ -1,0 +1,100 @@
+import pytest
+
+pytest.importorskip("mlx_lm")
+
+import mlx.core as mx
+import mlx.nn as nn
+
+from mlflow_bench import Refusal
+from mlflow_bench.workloads.mlx_cce.cce import cut_cross_entropy
+from mlflow_bench.workloads.mlx_cce.head import check_loss, split_model
+from tests.support.mlx_models import HEADS, VOCAB_SIZE, tiny_mlx_model
+
+pytestmark = pytest.mark.usefixtures("uncompiled")
+BATCH = mx.arange(3, 43).reshape(2, 20)
+
+
+class Altered(nn.Module):
+    def __init__(self, alter):
+        super().__init__()
+        self.inner = tiny_mlx_model("untied")
+        self.alter = alter
+
+    def __call__(self, tokens):
+        return self.alter(self.inner(tokens))
+
+
+@pytest.mark.parametrize(
+    ("head", "bits", "description"),
+    [
+        ("tied", None, "tied, trainable"),
+        ("untied", 4, "untied, frozen, quantized"),
+        ("biased", None, "untied, trainable, biased"),
+        ("multiplied", None, "tied, trainable, scaled by 0.3"),
+        ("divided", None, "tied, trainable, scaled by 0.125"),
+        ("soft-capped", 8, "tied, frozen, quantized, soft-capped at 1.5"),
+    ],
+)
+def test_the_head_is_found_and_passes_the_check(head, bits, description):
+    split = split_model(tiny_mlx_model(head, bits))
+    assert split.describe() == description
+    check_loss(split, cut_cross_entropy, BATCH)
+
+
+def test_a_scale_and_a_cap_are_told_apart():
+    split = split_model(Altered(lambda logits: 20 * mx.tanh(logits * 0.7 / 20)))
+    assert (split.scale, split.softcap) == pytest.approx((0.7, 20))
+
+
+def test_a_layer_as_wide_as_the_vocabulary_is_not_taken_for_the_head():
+    model = tiny_mlx_model("untied", intermediate_size=VOCAB_SIZE)
+    assert split_model(model).layer is model.lm_head
+
+
+@pytest.mark.parametrize(
+    "alter",
+    [
+        lambda logits: mx.clip(logits, -30, 30),
+        lambda logits: mx.where(mx.arange(VOCAB_SIZE) == 300, -mx.inf, logits),
+        lambda logits: logits * mx.linspace(1, 1.01, VOCAB_SIZE),
+        lambda logits: logits / mx.linalg.norm(logits, axis=-1, keepdims=True),
+    ],
+    ids=["clipped", "one token banned", "scaled by token", "normalised"],
+)
+def test_other_changes_to_the_logits_are_refused(alter):
+    with pytest.raises(Refusal, match=r"does more to its logits.*variants=baseline"):
+        split_model(Altered(alter))
+
+
+def test_a_head_that_is_a_bare_product_is_refused():
+    extra = {"dim_model_base": 32, "scale_depth": 1.0, "scale_emb": 1.0}
+    with pytest.raises(Refusal, match="this minicpm model: its logits do not come from a linear layer"):
+        split_model(tiny_mlx_model("tied", model_type="minicpm", **extra))
+
+
+@pytest.mark.parametrize(
+    ("head", "mistake", "wrong"),
+    [
+        ("soft-capped", {"softcap": None}, "the loss"),
+        ("multiplied", {"scale": 1.0}, "the loss"),
+        ("biased", {"bias": None}, "the (loss|gradient)"),
+        ("tied", {"trainable": False}, "the gradient of the head's weight"),
+    ],
+)
+def test_the_check_refuses_a_loss_that_gets_the_head_wrong(head, mistake, wrong):
+    def mistaken(hidden, head, labels):
+        return cut_cross_entropy(hidden, type(head)(**vars(head) | mistake), labels)
+
+    with pytest.raises(Refusal, match=f"{wrong} is .* away from that of the model's own forward pass"):
+        check_loss(split_model(tiny_mlx_model(head)), mistaken, BATCH)
+
+
+@pytest.mark.parametrize("head", HEADS)
+def test_checking_leaves_the_model_as_it_was(head):
+    model, call = tiny_mlx_model(head), nn.Linear.__call__
+    model.set_dtype(mx.bfloat16)
+    mx.eval(before := model(BATCH))
+    check_loss(split_model(model), cut_cross_entropy, BATCH)
+    assert nn.Linear.__call__ is call
+    assert model(BATCH).dtype == mx.bfloat16
+    assert mx.array_equal(model(BATCH), before).item()
