@@ -34,7 +34,7 @@ class Config:
     split: str = param("train", "a hub dataset's split")
     text_column: str | None = param(None, "the column with the text; by default text, or content")
     batch_size: int = param(1, "sequences in one rank's forward pass", minimum=1)
-    seq_len: int = param(128, "tokens in a sequence", minimum=2)
+    seq_len: int = param(64, "tokens in a sequence", minimum=2)
     grad_accum: int = param(1, "forward and backward passes in a step", minimum=1)
 
     attention: Literal["auto", "eager", "sdpa", "flex_attention", "flash_attention_2", "flash_attention_3"] = param(
@@ -48,6 +48,9 @@ class Config:
     gradient_checkpointing: bool = param(False, "recompute each layer's activations in the backward pass")
     compile: bool = param(False, "torch.compile the model")
     parallel: Literal["auto", "ddp", "fsdp"] = param("auto", "over several ranks; auto is ddp when there are several")
+    adamw: Literal["auto", "foreach", "fused", "loop"] = param(
+        "auto", "AdamW's implementation; auto is torch's default, foreach, on an NVIDIA or AMD GPU, else fused"
+    )
     learning_rate: float = param(1e-4, "AdamW's", minimum=0)
 
     stages: bool = param(True, "measure forward, backward and optimizer apart, which removes their overlap")

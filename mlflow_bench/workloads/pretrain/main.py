@@ -42,7 +42,8 @@ def pretrain(config: Config, trial: Trial) -> None:
     )
     if prepared["peak_tflops"]:
         trial.record(peak_tflops=prepared["peak_tflops"])
-    training = Training(config, place(model, prepared["parallel"], device, compile=config.compile), device)
+    model = place(model, prepared["parallel"], device, compile=config.compile)
+    training = Training(config, model, device, prepared["adamw"])
     batches = Batches(
         config,
         tokens_path=prepared["tokens_path"],

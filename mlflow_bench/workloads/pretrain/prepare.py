@@ -52,11 +52,11 @@ def _settle(variant: Variant[Config], folder: Path) -> None:
     flops = flops_per_token(model, config.seq_len)
     if flops is None:
         variant.warn(f"there is no mfu: the config of {config.model} does not tell which weights a token uses")
-    variant.effective(attention=attention, dtype=dtype, parallel=parallel)
+    adamw = config.adamw if config.adamw != "auto" else "foreach" if hardware.is_card else "fused"
+    chosen = {"attention": attention, "dtype": dtype, "parallel": parallel, "adamw": adamw}
+    variant.effective(**chosen)
     variant.share(
-        attention=attention,
-        dtype=dtype,
-        parallel=parallel,
+        **chosen,
         exact=compute_dtype == "float32" and not config.tf32,
         flops_per_token=flops,
         peak_tflops=config.peak_tflops or (hardware.peak_tflops if compute_dtype != "float32" else None),

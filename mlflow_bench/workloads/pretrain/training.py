@@ -20,11 +20,12 @@ def no_stage(name: str) -> AbstractContextManager[object]:
 class Training:
     """A `batch` has the shape (grad_accum, batch_size, seq_len)."""
 
-    def __init__(self, config: Config, model: Any, device: Any) -> None:
+    def __init__(self, config: Config, model: Any, device: Any, adamw: str) -> None:
         import torch
 
         self.model = model
-        self.optimizer = torch.optim.AdamW(model.parameters(), lr=config.learning_rate)
+        mode = {"fused": True} if adamw == "fused" else {"foreach": adamw == "foreach"}
+        self.optimizer = torch.optim.AdamW(model.parameters(), lr=config.learning_rate, **mode)
         self.scaler = torch.amp.GradScaler(device.type, _FIRST_LOSS_SCALE, enabled=config.autocast == "float16")
         self._autocast: Any = nullcontext()
         if config.autocast != "off":

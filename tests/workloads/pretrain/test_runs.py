@@ -65,7 +65,7 @@ def test_the_energy_loops_run_and_a_shared_card_counts_once(ranks, name):
 
 
 def test_what_auto_became_is_logged(ranks):
-    expected = {"attention": "sdpa", "dtype": "float32", "parallel": "none"}
+    expected = {"attention": "sdpa", "dtype": "float32", "parallel": "none", "adamw": "fused"}
     assert expected.items() <= ranks.variant("one")["params"].items()
 
 

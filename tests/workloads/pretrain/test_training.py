@@ -18,12 +18,12 @@ from tests.support.models import VOCAB_SIZE, tiny_model
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
 
-CONFIG = Config(batch_size=4, seq_len=16, learning_rate=1e-2)
+CONFIG = Config(batch_size=4, seq_len=16, learning_rate=1e-2, adamw="fused")
 
 
 def start(path, config=CONFIG, **prepared):
     model = load(config, {"path": str(path), "dtype": "float32", "attention": "sdpa"} | prepared)
-    return Training(config, model, torch.device("cpu"))
+    return Training(config, model, torch.device("cpu"), config.adamw)
 
 
 def batches(config=CONFIG, ranks=1, seed=0):
@@ -49,6 +49,8 @@ def plain_losses(llama):
     ("changes", "tolerance"),
     [
         ({}, 1e-5),
+        ({"adamw": "foreach"}, 1e-5),
+        ({"adamw": "loop"}, 1e-5),
         ({"batch_size": 1, "grad_accum": 4}, 1e-5),
         ({"gradient_checkpointing": True}, 1e-5),
         ({"autocast": "float16"}, 5e-3),
