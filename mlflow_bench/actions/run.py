@@ -1,27 +1,33 @@
 """Running a benchmark: from a plan to a judged result, on disk and in MLflow."""
 
+import shutil
+import time
 from dataclasses import dataclass
+from typing import Any
 
 from mlflow_bench.actions.compare import with_history
-from mlflow_bench.actions.publish import publish
+from mlflow_bench.actions.courier import Courier
 from mlflow_bench.analysis.history import against_past
 from mlflow_bench.analysis.verdicts import judge
 from mlflow_bench.errors import Refusal
 from mlflow_bench.plan.model import Plan
+from mlflow_bench.redaction import redact
 from mlflow_bench.results.files import write_result, write_text
 from mlflow_bench.results.journal import read_journal
 from mlflow_bench.results.layout import Layout
-from mlflow_bench.results.model import Result
+from mlflow_bench.results.model import Comparison, Result
 from mlflow_bench.results.replay import replay
-from mlflow_bench.runner.benchmark import lead
+from mlflow_bench.runner import benchmark
 from mlflow_bench.runner.context import Context
+from mlflow_bench.runner.preparation import prepare
 from mlflow_bench.runner.signals import Stop
-from mlflow_bench.tracking.store import Store, connect
+from mlflow_bench.tracking.errors import StoreError
+from mlflow_bench.tracking.store import Store
 
 
 @dataclass(frozen=True)
 class Outcome:
-    """`store` is None unless the result is in MLflow. `problems` say what could not be stored."""
+    """`store` is None unless the result is in MLflow. `problems` say what else could not be done."""
 
     result: Result
     layout: Layout
@@ -30,39 +36,60 @@ class Outcome:
 
 
 def run(plan: Plan, stop: Stop) -> Outcome:
-    store: Store | None = None
+    with benchmark.started(plan, stop, benchmark.new_layout()) as context:
+        courier = courier_for(context)
+        try:
+            benchmark.write_header(context)
+            for warning in plan.warnings:
+                context.progress.say(f"warning: {warning}")
+            courier.open()
+            prepared = prepare(context)
+        except BaseException as error:
+            courier.cancel(redact(str(error)) or "interrupted before the first trial")
+            shutil.rmtree(context.layout.folder)
+            raise
+        return complete(context, prepared, courier)
 
-    def open_run(context: Context) -> None:
-        nonlocal store
-        for warning in plan.warnings:
-            context.progress.say(f"warning: {warning}")
-        if not plan.settings.offline:
-            store = connect()
-            from mlflow_bench.tracking.upload import open_parent
 
-            opened = open_parent(store, replay(read_journal(context.layout.journal)))
-            context.journal.append("tracked", run_id=opened.run_id, experiment_id=opened.experiment_id)
+def courier_for(context: Context) -> Courier:
+    return Courier(context.layout, context.journal, context.progress.say, offline=context.plan.settings.offline)
 
-    layout = lead(plan, stop, open_run)
+
+def complete(context: Context, prepared: dict[int, dict[str, Any]], courier: Courier) -> Outcome:
+    """Measure what the journal lacks, and conclude."""
+    try:
+        status = benchmark.measure(context, context.plan.cases, prepared, courier.update)
+        context.journal.append("end", status=status, at=time.time())
+    except Refusal:
+        courier.finish(replay(read_journal(context.layout.journal)))  # So that no run stays RUNNING.
+        raise
+    return conclude(context.plan, context.layout, courier)
+
+
+def conclude(plan: Plan, layout: Layout, courier: Courier) -> Outcome:
+    """Judge what the journal holds, and store it."""
     result = replay(read_journal(layout.journal))
-    problems, past = [], []
-    if store and (most := plan.settings.gate_history):
-        try:
-            past = with_history(store, result, plan.gates, plan.margin, most)
-        except Refusal as refusal:
-            problems.append(str(refusal))
-            past = [against_past(v, [], metric, plan.margin, most) for v in result.variants for metric in plan.gates]
-    result = judge(result, plan.gates, past)
+    problems: list[str] = []
+    result = judge(result, plan.gates, _against_history(plan, result, courier.store, problems))
     write_text(layout.result, result.to_json())
-    if store:
-        try:
-            result = publish(store, result, layout)
-        except Refusal as refusal:
-            store = None
-            problems.append(str(refusal))
+    if delivery := courier.finish(result):
+        result = delivery.result
     if plan.settings.output:
         try:
             write_result(result, plan.settings.output)
         except Refusal as refusal:
             problems.append(str(refusal))
-    return Outcome(result, layout, store, problems)
+    return Outcome(result, layout, delivery.store if delivery else None, problems)
+
+
+def _against_history(plan: Plan, result: Result, store: Store | None, problems: list[str]) -> list[Comparison]:
+    most = plan.settings.gate_history
+    if not most:
+        return []
+    try:
+        if store:
+            return with_history(store, result, plan.gates, plan.margin, most)
+    except StoreError as error:
+        problems.append(str(error))
+    unread = [against_past(each, [], metric, plan.margin, most) for each in result.variants for metric in plan.gates]
+    return [each.model_copy(update={"note": "the earlier runs could not be read"}) for each in unread]

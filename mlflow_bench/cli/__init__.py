@@ -1,5 +1,6 @@
 """The `mlflow-bench` command. Each subcommand imports its work only when it runs, so help is instant."""
 
+import os
 import signal
 import sys
 from collections.abc import Sequence
@@ -8,10 +9,18 @@ from typing import NoReturn
 import click
 
 from mlflow_bench import __version__
-from mlflow_bench.cli import compare, doctor, export, history, importing, listing, report, run
+from mlflow_bench.cli import compare, doctor, export, history, importing, listing, report, resume, run, sync
 from mlflow_bench.cli.status import BAD_INPUT, INTERRUPTED
 from mlflow_bench.errors import Refusal
 from mlflow_bench.redaction import redact
+
+_MLFLOW_DEFAULTS = {
+    # MLflow's retries take minutes, and may create a run twice. A delivery is safe to repeat as a whole.
+    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0",
+    "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
+    "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false",
+    "MLFLOW_LOGGING_LEVEL": "ERROR",
+}
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})
@@ -23,12 +32,14 @@ def commands() -> None:
     """
 
 
-for _module in (run, listing, doctor, compare, history, report, importing, export):
+for _module in (run, listing, doctor, compare, history, report, importing, export, sync, resume):
     commands.add_command(_module.command)
 
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    for name, value in _MLFLOW_DEFAULTS.items():
+        os.environ.setdefault(name, value)
     try:
         status = commands.main(arguments, prog_name="mlflow-bench", standalone_mode=False)
     except Refusal as refusal:

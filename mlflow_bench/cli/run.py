@@ -1,14 +1,9 @@
 """`mlflow-bench run`"""
 
-import shlex
-from typing import TYPE_CHECKING
-
 import click
 
 from mlflow_bench.cli import status
-
-if TYPE_CHECKING:
-    from mlflow_bench.actions.run import Outcome
+from mlflow_bench.cli.outcome import run_and_show
 
 
 class _Verbatim(click.Command):
@@ -46,37 +41,5 @@ def command(arguments: tuple[str, ...]) -> int:
 
     from mlflow_bench.actions.run import run
     from mlflow_bench.runner.benchmark import join
-    from mlflow_bench.runner.signals import Interrupted, Stop
 
-    with Stop().listening() as stop:
-        try:
-            if plan.settings.node_rank:
-                return status.OF_BENCHMARK[join(plan, stop)]
-            outcome = run(plan, stop)
-        except Interrupted:
-            raise click.Abort from None
-        _show(outcome)
-    tripped = status.GATE_FAILED if any(each.fails for each in outcome.result.gates) else status.DONE
-    return status.OF_BENCHMARK[outcome.result.status] or tripped
-
-
-def _show(outcome: "Outcome") -> None:
-    from mlflow_bench.report import document, terminal
-    from mlflow_bench.report.document import Line
-
-    result, store = outcome.result, outcome.store
-    lines = [Line(f"warning: {problem}", "warning") for problem in outcome.problems]
-    lines += [Line(""), Line(f"Result, journal and trial output: {outcome.layout.folder}")]
-    if store is None:
-        lines.append(
-            Line(f"Not in MLflow yet; log it with: mlflow-bench import {shlex.quote(str(outcome.layout.folder))}")
-        )
-    elif result.experiment_id and result.run_id:
-        if store.ui_command:
-            lines.append(Line(f"Start the UI:  {store.ui_command}"))
-        lines.append(Line(f"The run:       {store.run_link(result.experiment_id, result.run_id)}"))
-        for label, variants in result.cases().items():
-            if len(run_ids := [each.run_id for each in variants if each.run_id and each.rounds]) > 1:
-                link = store.side_by_side_link(result.experiment_id, run_ids)
-                lines.append(Line(f"Side by side{f' ({label})' if label else ''}:  {link}"))
-    terminal.show([*document.summary(result), *lines])
+    return run_and_show(lambda stop: join(plan, stop) if plan.settings.node_rank else run(plan, stop))

@@ -65,6 +65,9 @@ class Inspector:
     def missing(self, modules: list[str]) -> list[str]:
         return list(self._ask(do="missing", modules=modules))
 
+    def packages(self) -> dict[str, str]:
+        return dict(self._ask(do="packages"))
+
     def _ask(self, **question: Any) -> Any:
         self._await()
         self._link.answer(question)

@@ -1,5 +1,6 @@
 """The commit of the code under test."""
 
+import hashlib
 import json
 import subprocess
 from contextlib import suppress
@@ -28,6 +29,18 @@ def facts(file: str) -> dict[str, str]:
         "git_remote": _git(path.parent, "remote", "get-url", "origin"),
     }
     return {name: value for name, value in found.items() if value}
+
+
+def code_digest(file: str) -> str:
+    """Changes with the workload's file and its repository's tracked files; outside git, with its neighbours."""
+    path = Path(file).resolve()
+    digest = hashlib.sha256()
+    if commit := facts(file).get("git_commit"):
+        digest.update(f"{commit}{_git(path.parent, 'diff', '--no-ext-diff', 'HEAD')}".encode())
+    for each in [path] if commit else sorted({path, *path.parent.glob("*.py")}):
+        with suppress(OSError):
+            digest.update(each.read_bytes())
+    return digest.hexdigest()[:16]
 
 
 def _git(folder: Path, *arguments: str) -> str | None:

@@ -1,5 +1,6 @@
 """Blocks on the terminal. Users' text is never read as markup or as escape codes."""
 
+import io
 import re
 import sys
 from collections.abc import Sequence
@@ -11,12 +12,23 @@ from rich.text import Text
 
 from mlflow_bench.report.document import Block, Heading, Line
 
+_LOG_WIDTH = 240
 _STYLES = {"better": "green", "worse": "red", "mixed": "yellow", "warning": "yellow"}
 
 
 def show(blocks: Sequence[Block]) -> None:
     # In a log file nothing must be cut to fit a width that nobody has.
-    console = Console(highlight=False, width=None if sys.stdout.isatty() else 240)
+    _print(Console(highlight=False, width=None if sys.stdout.isatty() else _LOG_WIDTH), blocks)
+
+
+def render(blocks: Sequence[Block]) -> str:
+    """As plain text."""
+    text = io.StringIO()
+    _print(Console(file=text, highlight=False, width=_LOG_WIDTH, color_system=None, force_jupyter=False), blocks)
+    return text.getvalue()
+
+
+def _print(console: Console, blocks: Sequence[Block]) -> None:
     for block in blocks:
         if isinstance(block, Heading):
             console.print()

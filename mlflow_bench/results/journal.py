@@ -1,6 +1,8 @@
 """The journal: one JSON event a line, appended to a local file before anything else is done with it."""
 
+import fcntl
 import json
+import mmap
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -8,19 +10,33 @@ from typing import Any
 
 from mlflow_bench.errors import Refusal
 from mlflow_bench.redaction import redact_all
-from mlflow_bench.worker.channel import encode
+from mlflow_bench.worker.channel import STEP_PREFIX, encode
 
 SCHEMA = 1
 
 
+class Busy(Refusal):
+    """Another process has the journal open."""
+
+
 class Journal:
+    """Only one process has a journal open, so one that can be opened is of no running benchmark."""
+
     def __init__(self, path: Path) -> None:
         self._path = path
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
-            self._file = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o644)
+            self._file = os.open(path, os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o644)
         except OSError as error:
             raise self._unwritable(error) from None
+        try:
+            fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            os.close(self._file)
+            raise Busy(f"the benchmark {path.parent.name} is still running, or being synced; wait for that") from None
+        except OSError:
+            pass  # Some cluster file systems have no locks.
+        self._drop_torn_line()
 
     def append(self, event: str, **fields: Any) -> None:
         self.append_lines(encode({"event": event, **redact_all(fields)}))
@@ -35,22 +51,34 @@ class Journal:
 
     def sync(self) -> None:
         """Survive a loss of power too. It is slow, so it belongs between rounds."""
-        os.fsync(self._file)
+        try:
+            os.fsync(self._file)
+        except OSError as error:
+            raise self._unwritable(error) from None
 
     def close(self) -> None:
         os.close(self._file)
 
+    def _drop_torn_line(self) -> None:
+        if size := os.fstat(self._file).st_size:
+            with mmap.mmap(self._file, size, access=mmap.ACCESS_READ) as content:
+                whole = content.rfind(b"\n") + 1
+            if whole < size:
+                os.ftruncate(self._file, whole)
+
     def _unwritable(self, error: OSError) -> Refusal:
         return Refusal(
             f"cannot write the journal {self._path}: {error.strerror}; "
-            "free some space, or set MLFLOW_BENCH_HOME to a writable folder on local disk"
+            "free some space and `mlflow-bench resume`, or set MLFLOW_BENCH_HOME to a writable folder"
         )
 
 
-def read_journal(path: Path) -> Iterator[dict[str, Any]]:
+def read_journal(path: Path, *, steps: bool = True) -> Iterator[dict[str, Any]]:
     """A last line that a kill tore is left out."""
     with path.open("rb") as file:
         for number, line in enumerate(file, 1):
+            if not steps and line.startswith(STEP_PREFIX):
+                continue
             try:
                 event = json.loads(line) if line.strip() else None
             except ValueError:

@@ -23,12 +23,21 @@ class Layout:
         return self.folder / "report.html"
 
     @property
+    def receipt(self) -> Path:
+        """Says how much of the journal has reached MLflow."""
+        return self.folder / ".delivered"
+
+    @property
     def scaling(self) -> Path:
         return self.folder / "scaling.png"
 
     @property
     def outputs(self) -> Path:
         return self.folder / "output"
+
+    def attachments(self) -> list[Path]:
+        """What goes on the parent run."""
+        return [each for each in (self.result, self.report, self.scaling, self.journal, self.outputs) if each.exists()]
 
     def output(self, variant: int, round: int) -> Path:
         return self.outputs / f"variant-{variant}" / f"round-{round}.txt"

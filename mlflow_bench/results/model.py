@@ -33,11 +33,14 @@ class Round(_Model):
 
     `steps` has a column per series and a row per measured step, with None where a step lacks the value.
     `system` has (time, value) samples. All times are seconds since the epoch.
+    `whole` is false while other variants' trials of the round are missing; `resume` repeats such a round.
     """
 
     round: int
     status: Status
     reason: str | None = None
+    whole: bool = True
+    host: str | None = None
     started_at: float | None = None
     ended_at: float | None = None
     metrics: dict[str, float] = {}

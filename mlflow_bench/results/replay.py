@@ -22,6 +22,12 @@ def replay(events: Iterable[dict[str, Any]]) -> Result:
             trials[event["trial"]].steps.add(event)
         elif "trial" in event:
             trials[event["trial"]].add(event)
+        elif event["event"] == "round_end":
+            for number in event["trials"]:
+                trials[number].whole = True
+        elif event["event"] == "resumed":
+            trials = defaultdict(TrialRecord, {number: each for number, each in trials.items() if each.whole})
+            whole.events.pop("end", None)
         elif "variant" in event or "variants" in event:
             for number in event.get("variants") or [event["variant"]]:
                 notes[number].add(event)
@@ -31,7 +37,10 @@ def replay(events: Iterable[dict[str, Any]]) -> Result:
     for trial in trials.values():
         if trial.status != "discarded":
             own[trial.first("trial")["variant"]].append(trial)
-    header, tracked, end = whole.first("benchmark"), whole.first("tracked"), whole.first("end")
+    header, end = whole.first("benchmark"), whole.first("end")
+    tracked = {name: value for event in whole.events["tracked"] for name, value in event.items()}
+    for trial in trials.values() if end.get("status") == "finished" else ():
+        trial.whole = True
     variants = [
         _variant(header, case, planned, notes[planned["id"]], own[planned["id"]])
         for case in header["cases"]
@@ -61,7 +70,7 @@ def _variant(
     header: dict[str, Any], case: dict[str, Any], planned: dict[str, Any], notes: Notes, trials: list[TrialRecord]
 ) -> VariantResult:
     settings = header["settings"]
-    world_size = planned["settings"]["nproc"] * settings["nnodes"]
+    world_size = notes.first("ranks").get("count") or planned["settings"]["nproc"] * settings["nnodes"]
     rounds = [trial.to_round(world_size, settings["watts_per_core"]) for trial in trials]
     finished = [trial for trial in trials if trial.status == "finished"]
     sources: list[Notes] = [notes, *(finished or trials)[:1]]

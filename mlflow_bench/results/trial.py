@@ -33,6 +33,7 @@ class Notes:
 @dataclass
 class TrialRecord(Notes):
     steps: Steps = field(default_factory=Steps)
+    whole: bool = False
     memory_source: str | None = None
     energy_source: str | None = None
     no_energy_reason: str | None = None
@@ -68,6 +69,8 @@ class TrialRecord(Notes):
             round=start["round"],
             status=self.status,
             reason=end.get("reason"),
+            whole=self.whole,
+            host=start.get("host"),
             started_at=start["at"],
             ended_at=end.get("at"),
             metrics=metrics,

@@ -14,10 +14,10 @@ from mlflow_bench.runner.progress import Progress
 
 @dataclass(frozen=True)
 class Context:
-    """`check` raises when the benchmark is to stop. `scratch` is removed at the end."""
+    """`mark` is on all its processes. `check` raises when the benchmark is to stop. `scratch` is removed at the end."""
 
     plan: Plan
-    id: str
+    mark: str
     layout: Layout
     scratch: Path
     journal: Journal

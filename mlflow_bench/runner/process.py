@@ -26,6 +26,7 @@ from mlflow_bench.worker.channel import STEP_PREFIX
 TICK_S = 0.05
 _COLLECT_EVERY_S = 0.25
 _GRACE_S = 5.0  # From a worker's last word to its exit; a stray thread must not hold the benchmark up.
+_SIGNAL_SPREAD_S = 0.2
 _KEPT_OUTPUT_BYTES = 4 * 2**20
 
 
@@ -39,7 +40,7 @@ class WorkerProcess:
         first = whole.node_rank * local_ranks if self._world_size > 1 else 0
         self._ranks = range(first, first + local_ranks)
         self._counts_output = job["kind"] == "prepare"
-        self._mark = f"{context.id}-{uuid.uuid4().hex}"
+        self._mark = f"{context.mark}-{uuid.uuid4().hex}"
         self.link = Link(job | {"target": context.plan.workload.target})
         self.events: list[dict[str, Any]] = []
         self.steps_done = 0
@@ -116,6 +117,10 @@ class WorkerProcess:
     def _watch(self) -> None:
         now_s = time.monotonic()
         code = self._process.poll()
+        if code and code < 0:
+            # A scheduler signals a job's processes one by one. That is an interruption, and no failure.
+            time.sleep(_SIGNAL_SPREAD_S)
+            self._context.check()
         if code is not None or self.link.closed or now_s - self._collected_s >= _COLLECT_EVERY_S:
             self._collect()
         leaving = len(self._exits) == len(self._ranks) or any(e["status"] != "finished" for e in self._exits.values())

@@ -32,8 +32,9 @@ class Progress:
         if sys.stderr.isatty():
             self._live = Live(console=Console(stderr=True), auto_refresh=False, transient=True)
 
-    def begin(self, variant_ids: set[int]) -> None:
-        self._rounds_left = dict.fromkeys(variant_ids, self._rounds)
+    def begin(self, rounds_done: dict[int, int]) -> None:
+        """`rounds_done` has the id of each variant that is to run."""
+        self._rounds_left = {number: self._rounds - done for number, done in rounds_done.items()}
         self._start_s = time.monotonic()
         if self._live:
             self._live.start()

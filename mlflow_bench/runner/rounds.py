@@ -1,9 +1,9 @@
 """Running a case's rounds: whole trials in turn, or all of them a step at a time."""
 
+import secrets
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from itertools import count
 from typing import Any
 
 import psutil
@@ -12,6 +12,7 @@ from mlflow_bench.plan.model import CasePlan, VariantPlan
 from mlflow_bench.plan.order import balanced
 from mlflow_bench.probes.disturbance import disturbances, read_host
 from mlflow_bench.probes.host import available_memory_mib
+from mlflow_bench.results.earlier import Earlier
 from mlflow_bench.runner.context import Context
 from mlflow_bench.runner.diagnosis import Ending
 from mlflow_bench.runner.nodes import Followers
@@ -26,22 +27,37 @@ class _NotInLockstep(Exception):
 
 
 class Rounds:
-    def __init__(self, context: Context, prepared: dict[int, dict[str, Any]], followers: Followers) -> None:
+    def __init__(
+        self,
+        context: Context,
+        prepared: dict[int, dict[str, Any]],
+        followers: Followers,
+        between_rounds: Callable[[], None],
+        earlier: Earlier,
+    ) -> None:
         self._context = context
         self._prepared = prepared
         self._followers = followers
-        self._numbers = count()
+        self._between_rounds = between_rounds
+        self._earlier = earlier
         self._open: list[TrialRun] = []
-        self._dropped: set[int] = set()
+        self._concluded: list[int] = []
+        self._dropped = set(earlier.dropped)
 
     def run_case(self, case: CasePlan) -> None:
         """Variants that are not in `prepared` are left out; so is one that has failed, from then on."""
         context = self._context
         variants = [each for each in case.variants if each.id in self._prepared]
+        ids = [each.id for each in variants]
         if not variants:
             return
-        schedule = self._choose_schedule(variants)
-        for round in range(context.plan.settings.rounds):
+        first = self._earlier.rounds_done.get(ids[0], 0)
+        schedule = self._earlier.schedules[ids[0]] if first else self._choose_schedule(variants)
+        for round in range(first, context.plan.settings.rounds):
+            if self._dropped.issuperset(ids):
+                break
+            self._between_rounds()
+            self._concluded = []
             before = read_host()
             if schedule == "auto":
                 schedule = self._try_lockstep(variants)
@@ -50,10 +66,12 @@ class Rounds:
                     self._lockstep(variants, round, trying=False)
             else:
                 self._sequential(variants, round)
-            context.journal.sync()
-            if not self._dropped.intersection(each.id for each in variants):
+            # A killed worker's CPU time is not counted as ours, and would pass for another program's.
+            if self._dropped.isdisjoint(ids):
                 for message in disturbances(before, read_host(), psutil.cpu_count() or 1):
-                    context.journal.append("warning", variants=[each.id for each in variants], message=message)
+                    context.journal.append("warning", variants=ids, message=message)
+            context.journal.append("round_end", variants=ids, round=round, trials=self._concluded)
+            context.journal.sync()
 
     def _choose_schedule(self, variants: list[VariantPlan]) -> str:
         """`auto` remains where only the first round can tell."""
@@ -136,7 +154,8 @@ class Rounds:
     def _start(self, variant: VariantPlan, round: int) -> TrialRun:
         self._context.check()
         self._context.progress.starting(variant, round)
-        trial = TrialRun(self._context, next(self._numbers), variant, round, self._prepared[variant.id])
+        # Random, so that numbers from before a resume, or from another job, never collide.
+        trial = TrialRun(self._context, secrets.randbits(48), variant, round, self._prepared[variant.id])
         self._open.append(trial)
         return trial
 
@@ -144,6 +163,7 @@ class Rounds:
         ending = ending or trial.ending
         assert ending is not None
         self._open.remove(trial)
+        self._concluded.append(trial.number)
         if ending.status in ("failed", "skipped"):
             self._dropped.add(trial.variant.id)
         journal = self._context.journal

@@ -1,5 +1,6 @@
 """One trial as the runner sees it: a worker, and the monitor that watches it."""
 
+import socket
 import time
 from collections.abc import Callable
 from typing import Any
@@ -42,7 +43,8 @@ class TrialRun:
             "artifacts": str(context.layout.artifacts(variant.id) / f"round-{round}"),
         }
         if whole.node_rank == 0:
-            context.journal.append("trial", trial=number, variant=variant.id, round=round, at=time.time())
+            host = socket.gethostname()
+            context.journal.append("trial", trial=number, variant=variant.id, round=round, host=host, at=time.time())
         self._worker = WorkerProcess(context, variant.settings, job, context.layout.output(variant.id, round))
         self._monitor = Monitor(context, number, self._worker.link.pids)
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from mlflow_bench.keys import lower_is_better, spell
 from mlflow_bench.report import document, markdown
-from mlflow_bench.results.model import Result, VariantResult
+from mlflow_bench.results.model import Result, Round, VariantResult
 
 Point = tuple[str, float, int, int]
 _TAGGED_PACKAGES = ("torch", "transformers", "mlx", "mlx-lm", "tensorrt-llm", "speculators", "flash-attn", "numpy")
@@ -33,25 +33,28 @@ def parent_tags(result: Result) -> dict[str, str]:
     return _cut(tags | {"mlflow.note.content": markdown.render(lines)})
 
 
-def opening_tags(result: Result) -> dict[str, str]:
-    return _cut(_common_tags(result) | {"bench.role": "benchmark"})
+def opening_tags(result: Result, variant: VariantResult | None = None) -> dict[str, str]:
+    """What is known before anything is measured."""
+    own = _names(variant) if variant else {"role": "benchmark"}
+    return _cut(_common_tags(result) | {f"bench.{name}": value for name, value in own.items() if value})
 
 
 def variant_tags(result: Result, variant: VariantResult) -> dict[str, str]:
     conclusions = [c for c in result.conclusions if (c.case_label, c.candidate) == (variant.case_label, variant.name)]
-    own = variant.provenance | {
-        "role": "variant",
-        "variant": variant.name,
-        "case": variant.case_label,
-        "status": variant.status,
-        "reason": variant.reason,
-        "fingerprint": variant.fingerprint,
-        "memory": variant.memory_source,
-        "energy": variant.energy_source or f"none: {variant.no_energy_reason or 'not measured'}",
-        "warnings": "\n".join(variant.warnings),
-        "verdict": conclusions[0].overall if conclusions else None,
-        **{f"package.{name}": variant.packages.get(name) for name in _TAGGED_PACKAGES},
-    }
+    own = (
+        variant.provenance
+        | _names(variant)
+        | {
+            "status": variant.status,
+            "reason": variant.reason,
+            "fingerprint": variant.fingerprint,
+            "memory": variant.memory_source,
+            "energy": variant.energy_source or f"none: {variant.no_energy_reason or 'not measured'}",
+            "warnings": "\n".join(variant.warnings),
+            "verdict": conclusions[0].overall if conclusions else None,
+            **{f"package.{name}": variant.packages.get(name) for name in _TAGGED_PACKAGES},
+        }
+    )
     return _cut(_common_tags(result) | {f"bench.{name}": value for name, value in own.items() if value})
 
 
@@ -59,43 +62,69 @@ def params(variant: VariantResult) -> dict[str, str]:
     return {name: spell(value)[:_LONGEST_PARAM] for name, value in variant.params.items()}
 
 
-def points(result: Result, variant: VariantResult) -> Iterator[Point]:
-    """Key, value, time and step. They depend on the result alone, so sending them again changes nothing."""
+def last_time_ms(result: Result) -> int:
+    """When it ended, or was last heard of."""
+    rounds = [each for variant in result.variants for each in variant.rounds]
+    heard = [
+        result.started_at,
+        *(at for each in rounds for at in (each.started_at, each.ended_at, *each.steps_at[-1:])),
+    ]
+    return milliseconds(result.ended_at or max(filter(None, heard), default=0.0)) or 0
+
+
+def summary_points(result: Result, variant: VariantResult) -> Iterator[Point]:
+    """Key, value, time and step. Points depend on the result alone, so sending them again changes nothing."""
+    ended = last_time_ms(result)
+    return ((name, value, ended, 0) for name, value in variant.metrics.items())
+
+
+def round_points(result: Result, variant: VariantResult, trial: Round) -> Iterator[Point]:
     began = milliseconds(result.started_at) or 0
-    ended = milliseconds(result.ended_at) or began
-    for name, value in variant.metrics.items():
-        yield name, value, ended, 0
-    per_round = variant.params.get("steps") or max((len(each.steps_at) for each in variant.rounds), default=0)
-    sampled: dict[str, int] = {}
-    for each in variant.rounds:
-        for name, value in each.metrics.items() if each.status == "finished" else ():
-            if lower_is_better(name) is not None and "/" not in name:
-                yield f"round/{name}", value, milliseconds(each.ended_at) or ended, each.round
-        times = [milliseconds(at) or began for at in each.steps_at]
-        for name, column in each.steps.items():
-            for index, logged in enumerate(column):
-                if logged is not None:
-                    # MLflow would store an infinity as 1.8e308, which reads like a measurement.
-                    value = logged if math.isfinite(logged) else math.nan
-                    yield f"step/{name}", value, times[index] if times else began, each.round * per_round + index
-        for name, samples in each.system.items():
-            for at, value in samples:
-                sampled[name] = sampled.get(name, -1) + 1
-                yield f"system/{name}", value, milliseconds(at) or began, sampled[name]
+    for name, value in trial.metrics.items() if trial.status == "finished" and trial.whole else ():
+        if lower_is_better(name) is not None and "/" not in name:
+            yield f"round/{name}", value, milliseconds(trial.ended_at) or began, trial.round
+    first = trial.round * (variant.params.get("steps") or 0)
+    times = [milliseconds(at) or began for at in trial.steps_at]
+    for name, column in trial.steps.items():
+        for index, logged in enumerate(column):
+            if logged is not None:
+                # MLflow would store an infinity as 1.8e308, which reads like a measurement.
+                value = logged if math.isfinite(logged) else math.nan
+                yield f"step/{name}", value, times[index] if times else began, first + index
+    for name, samples in trial.system.items():
+        earlier = sum(len(each.system.get(name, ())) for each in variant.rounds if each.round < trial.round)
+        for index, (at, value) in enumerate(samples, earlier):
+            yield f"system/{name}", value, milliseconds(at) or began, index
+
+
+def _model(variant: VariantResult) -> str:
+    return str(variant.params.get("model") or variant.params.get("verifier_name_or_path") or "")
+
+
+def _names(variant: VariantResult) -> dict[str, str]:
+    return {"role": "variant", "variant": variant.name, "case": variant.case_label, "model": _model(variant)}
 
 
 def _common_tags(result: Result) -> dict[str, str]:
     tags = {f"bench.{name}": value for name, value in result.provenance.items()}
     tags |= {"bench.schema": str(result.schema_version), "bench.id": result.id, "bench.workload": result.workload}
+    if models := dict.fromkeys(filter(None, map(_model, result.variants))):
+        tags["bench.model"] = ", ".join(models)
     for ours, theirs in (("user", "mlflow.user"), ("git_commit", "mlflow.source.git.commit")):
         if ours in result.provenance:
             tags[theirs] = result.provenance[ours]
     return tags
 
 
-def _cut(tags: dict[str, str]) -> dict[str, str]:
+def description(text: str) -> str:
+    return fit(markdown.escape(text))
+
+
+def fit(text: str) -> str:
+    """Cut to what a tag holds."""
     more = " ... (see result.json)"
-    return {
-        name: text if len(text) <= _LONGEST_TAG else text[: _LONGEST_TAG - len(more)] + more
-        for name, text in tags.items()
-    }
+    return text if len(text) <= _LONGEST_TAG else text[: _LONGEST_TAG - len(more)] + more
+
+
+def _cut(tags: dict[str, str]) -> dict[str, str]:
+    return {name: fit(text) for name, text in tags.items()}

@@ -1,26 +1,20 @@
 """Reaching the MLflow store that MLflow's own variables name."""
 
-import logging
 import os
-import re
 import shlex
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from json import dumps
+from pathlib import Path
 from typing import Any
 from urllib.parse import quote, urlsplit
 
-from mlflow_bench.errors import Refusal
 from mlflow_bench.redaction import redact
+from mlflow_bench.tracking.errors import NotFound, StoreError, malformed, translated
+from mlflow_bench.tracking.patience import PatientClient
 
 _PAGE = 1000
-# With MLflow's defaults, one call to a server that is down blocks for four minutes.
-_PATIENCE = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "2", "MLFLOW_HTTP_REQUEST_BACKOFF_FACTOR": "1"}
-
-
-class StoreError(Refusal):
-    """The store could not be reached, or said no."""
 
 
 @dataclass(frozen=True)
@@ -30,19 +24,26 @@ class Store:
 
     @contextmanager
     def reaching(self, doing: str) -> Iterator[None]:
-        with _translated(doing, self.uri):
+        with translated(doing, self.uri):
             yield
 
-    def experiment_id(self, *, create: bool = True) -> str | None:
-        """The one that MLFLOW_EXPERIMENT_NAME or MLFLOW_EXPERIMENT_ID names, or else the default one."""
-        if name := os.environ.get("MLFLOW_EXPERIMENT_NAME"):
+    def experiment_id(self, name: str | None = None, *, create: bool = True) -> str | None:
+        """The one that MLFLOW_EXPERIMENT_NAME or MLFLOW_EXPERIMENT_ID names, or else `name`, or else the default."""
+        number = os.environ.get("MLFLOW_EXPERIMENT_ID")
+        if name := os.environ.get("MLFLOW_EXPERIMENT_NAME") or (None if number else name):
             experiment = self.client.get_experiment_by_name(name)
             if experiment is None:
-                return str(self.client.create_experiment(name)) if create else None
+                if not create:
+                    return None
+                try:
+                    return str(self.client.create_experiment(name))
+                except Exception:  # Another client may have been quicker.
+                    if (experiment := self.client.get_experiment_by_name(name)) is None:
+                        raise
         else:
-            experiment = self.client.get_experiment(os.environ.get("MLFLOW_EXPERIMENT_ID") or "0")
+            experiment = self.client.get_experiment(number or "0")
         if experiment.lifecycle_stage != "active":
-            raise Refusal(
+            raise StoreError(
                 f"the experiment {experiment.name!r} is deleted; restore it with `mlflow experiments restore "
                 f"-x {experiment.experiment_id}`, or set MLFLOW_EXPERIMENT_NAME to another"
             )
@@ -103,41 +104,41 @@ class Store:
         return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path.rstrip('/')}"
 
 
-def connect(uri: str | None = None, *, create: bool = True) -> Store:
+def configured_uri() -> str:
+    """The store that MLflow's variable names, or else its default one. It imports no mlflow."""
+    return _absolute(os.environ.get("MLFLOW_TRACKING_URI") or "sqlite:///mlflow.db")
+
+
+def connect(uri: str | None = None, *, create: bool = True, patience_s: float = 30) -> Store:
     """With `create=False`, a local store that does not exist is an error and not a new, empty one."""
-    for name, value in _PATIENCE.items():
-        os.environ.setdefault(name, value)
-    os.environ.setdefault("MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT", "true")
     import mlflow
 
-    logging.getLogger("mlflow").setLevel(logging.WARNING)
-    logging.getLogger("urllib3").setLevel(logging.ERROR)
-    uri = uri or str(mlflow.get_tracking_uri())
-    if uri.startswith("sqlite:///") and "?" not in uri:
-        path = os.path.abspath(uri.removeprefix("sqlite:///"))
-        uri = f"sqlite:///{path}"
-        if not create and not os.path.exists(path):
-            raise StoreError(
-                f"there is no MLflow store at {path}; run where you benchmarked, or set MLFLOW_TRACKING_URI"
-            )
-    with _translated("open the store", uri):
-        return Store(mlflow.MlflowClient(uri), uri)
+    uri = _absolute(uri or str(mlflow.get_tracking_uri()))
+    path = uri.removeprefix("sqlite:///").partition("?")[0]
+    if uri.startswith("sqlite:///") and not create and not os.path.exists(path):
+        raise NotFound(f"there is no MLflow store at {path}; run where you benchmarked, or set MLFLOW_TRACKING_URI")
+    _check(uri, path)
+    with translated("open the store", uri):
+        client = mlflow.MlflowClient(uri)
+    return Store(client if uri.startswith("sqlite:") else PatientClient(client, uri, patience_s), uri)
 
 
-@contextmanager
-def _translated(doing: str, uri: str) -> Iterator[None]:
-    """MLflow lets the errors of its HTTP, SQL and artifact libraries through, so all are caught."""
+def _absolute(uri: str) -> str:
+    uri = uri.strip()
+    return f"sqlite:///{os.path.abspath(uri.removeprefix('sqlite:///'))}" if uri.startswith("sqlite:///") else uri
+
+
+def _check(uri: str, sqlite_path: str) -> None:
+    """What MLflow would take for an outage, and retry for minutes."""
     try:
-        yield
-    except Refusal:
-        raise
-    except Exception as error:
-        text = " ".join(str(error).split())[:300]
-        fix = "check MLFLOW_TRACKING_URI, and that the server is up"
-        if "RESOURCE_DOES_NOT_EXIST" in text or "not found" in text or text.startswith("No Experiment"):
-            fix = "check the id, and that MLFLOW_TRACKING_URI names the store that has it"
-        elif re.search(r"\b401\b", text) or "UNAUTHENTICATED" in text:
-            fix = "check MLFLOW_TRACKING_USERNAME and MLFLOW_TRACKING_PASSWORD"
-        elif re.search(r"\b403\b", text) or "PERMISSION_DENIED" in text:
-            fix = "ask the server's administrator for permission on the experiment"
-        raise StoreError(redact(f"cannot {doing} at {uri}: {text}; {fix}")) from None
+        parts = urlsplit(uri)
+        if parts.scheme in ("http", "https") and (not parts.hostname or parts.port == 0 or " " in parts.netloc):
+            raise ValueError
+    except ValueError:
+        raise malformed(uri) from None
+    if parts.scheme == "sqlite":
+        existing = next(each for each in (Path(sqlite_path), *Path(sqlite_path).parents) if os.path.exists(each))
+        if not uri.startswith("sqlite:///") or existing.is_dir() == (existing == Path(sqlite_path)):
+            raise malformed(uri)
+        if existing.is_dir() and not os.access(existing, os.W_OK):
+            raise StoreError(f"cannot make a store in {existing}; run from another folder, or set MLFLOW_TRACKING_URI")

@@ -72,6 +72,9 @@ def _answer_questions(channel: Channel) -> None:
             if question["do"] == "missing":
                 reply = {"value": [name for name in question["modules"] if importlib.util.find_spec(name) is None]}
                 continue
+            if question["do"] == "packages":
+                reply = {"value": environment.packages()}
+                continue
             target = question["target"]
             if target not in loaded:
                 loaded[target] = load(target)

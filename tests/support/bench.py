@@ -41,6 +41,7 @@ class Bench:
         self.env |= {
             "MLFLOW_BENCH_HOME": str(folder / "home"),
             "MLFLOW_DISABLE_TELEMETRY": "true",
+            "MLFLOW_BENCH_LOCKS": str(folder),
             "COLUMNS": "200",
         }
 

@@ -1,0 +1,85 @@
+"""Getting a benchmark's folder into MLflow exactly once: when it ends, or later by `sync`."""
+
+import os
+import time
+from contextlib import closing, suppress
+from dataclasses import dataclass, fields
+from typing import Any
+
+from mlflow_bench.actions.sources import load_path
+from mlflow_bench.errors import Refusal
+from mlflow_bench.redaction import MASK
+from mlflow_bench.results.files import write_text
+from mlflow_bench.results.journal import Journal, read_journal
+from mlflow_bench.results.layout import Layout
+from mlflow_bench.results.model import Result
+from mlflow_bench.tracking.errors import Unreachable
+from mlflow_bench.tracking.store import Store, connect
+from mlflow_bench.tracking.upload import Destination, Upload
+
+_PAUSES_S = (1, 3)
+
+
+@dataclass(frozen=True)
+class Delivery:
+    """`is_new` is false if the store had all of it already."""
+
+    result: Result
+    store: Store
+    is_new: bool
+
+    @property
+    def link(self) -> str:
+        return self.store.run_link(str(self.result.experiment_id), str(self.result.run_id))
+
+
+def destination_of(layout: Layout) -> Destination:
+    """What the journal's `tracked` events say; later ones win."""
+    said: dict[str, Any] = {}
+    for event in read_journal(layout.journal, steps=False):
+        if event["event"] == "tracked":
+            said |= event | ({"run_id": event["adopt"]} if "adopt" in event else {})
+    return Destination(**{each.name: said[each.name] for each in fields(Destination) if each.name in said})
+
+
+def choose_uri(destination: Destination, asked: str | None = None) -> str | None:
+    """The store that is asked for, or that MLflow's variable names, or else the one that was meant."""
+    uri = asked or os.environ.get("MLFLOW_TRACKING_URI") or destination.uri
+    if uri and MASK in uri:
+        raise Refusal(f"the password of {uri} was not kept; set MLFLOW_TRACKING_URI")
+    return uri
+
+
+def is_pending(layout: Layout) -> bool:
+    with suppress(OSError, ValueError):
+        return int(layout.receipt.read_text()) != layout.journal.stat().st_size
+    return True
+
+
+def publish(upload: Upload, result: Result, layout: Layout) -> Delivery:
+    """Write the result file and the report into the folder, and send everything."""
+    is_new = not upload.has_all_of(result)
+    result = upload.with_runs(result)
+    if is_new:
+        from mlflow_bench.report import html, plots
+
+        write_text(layout.result, result.to_json())
+        write_text(layout.report, html.render_report(result))
+        if scaling := plots.scaling(result):
+            plots.save(scaling, layout.scaling)
+        upload.finish(result, layout)
+    if layout.journal.exists():
+        write_text(layout.receipt, str(layout.journal.stat().st_size))
+    return Delivery(result, upload.store, is_new)
+
+
+def deliver(layout: Layout, uri: str | None = None, *, patience_s: float = 30, retry: bool = False) -> Delivery:
+    """Send a benchmark whose journal is closed. On a `Refusal` it stays pending."""
+    with closing(Journal(layout.journal)):
+        result, destination = load_path(layout.folder), destination_of(layout)
+        store = connect(choose_uri(destination, uri), patience_s=patience_s)
+        for pause_s in _PAUSES_S if retry else ():
+            with suppress(Unreachable):
+                return publish(Upload(store, result, destination), result, layout)
+            time.sleep(pause_s)
+        return publish(Upload(store, result, destination), result, layout)

@@ -1,0 +1,23 @@
+"""Logging result files to MLflow."""
+
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from mlflow_bench.actions.delivery import Delivery, deliver, publish
+from mlflow_bench.actions.sources import load_path
+from mlflow_bench.results.layout import Layout
+from mlflow_bench.tracking.store import connect
+from mlflow_bench.tracking.upload import Destination, Upload
+
+
+def import_paths(paths: Sequence[Path]) -> Iterator[tuple[Path, Delivery]]:
+    """A bad file is refused before any is logged."""
+    results = [load_path(path) for path in paths]
+    store = connect()
+    for path, result in zip(paths, results, strict=True):
+        if Layout(path).journal.is_file():
+            yield path, deliver(Layout(path), store.uri)
+            continue
+        with tempfile.TemporaryDirectory() as scratch:
+            yield path, publish(Upload(store, result, Destination()), result, Layout(Path(scratch)))

@@ -1,0 +1,139 @@
+"""Going on with an interrupted benchmark, if it would still measure the same thing."""
+
+import os
+import sys
+import time
+from contextlib import closing
+from dataclasses import asdict, replace
+from typing import Any
+
+from mlflow_bench import __version__
+from mlflow_bench.actions.local import all_local, find_local
+from mlflow_bench.actions.run import Outcome, complete, conclude, courier_for
+from mlflow_bench.errors import Refusal
+from mlflow_bench.keys import spell
+from mlflow_bench.plan.inspector import Inspector
+from mlflow_bench.plan.model import Plan
+from mlflow_bench.plan.planner import plan_from_arguments
+from mlflow_bench.probes import git, machine
+from mlflow_bench.redaction import MASK, redact_all
+from mlflow_bench.results.journal import Busy, Journal, read_header, read_journal
+from mlflow_bench.results.layout import Layout
+from mlflow_bench.results.model import Result
+from mlflow_bench.results.replay import replay
+from mlflow_bench.runner import benchmark
+from mlflow_bench.runner.context import Context
+from mlflow_bench.runner.preparation import prepare
+from mlflow_bench.runner.signals import Stop
+
+
+def resume(reference: str | None, stop: Stop) -> Outcome:
+    layout = find_local(reference) if reference else _latest_unfinished()
+    Journal(layout.journal).close()  # Refused while it runs, and before we would wait for the machine.
+    header = read_header(layout.journal)
+    if header is None or "arguments" not in header:
+        raise Refusal(f"{layout.folder} is not from `mlflow-bench run`, so it cannot be resumed; `sync` delivers it")
+    plan = _plan_again(header)
+    with benchmark.started(plan, stop, layout) as context:
+        courier = courier_for(context)
+        if _is_finished(layout):
+            courier.open(resuming=True)
+            return conclude(plan, layout, courier)
+        before = replay(read_journal(layout.journal))
+        _require_same(_hardware(header["provenance"]), _hardware(machine.facts()), "the hardware")
+        _require_same_packages(plan, before)
+        prepared = _prepare_again(context, before)
+        courier.open(resuming=True)
+        for stale in (layout.result, layout.report):
+            stale.unlink(missing_ok=True)
+        context.journal.append("resumed", at=time.time())
+        return complete(context, prepared, courier)
+
+
+def _is_finished(layout: Layout) -> bool:
+    return any(e["event"] == "end" and e["status"] == "finished" for e in read_journal(layout.journal, steps=False))
+
+
+def _latest_unfinished() -> Layout:
+    for layout in reversed(all_local()):
+        try:
+            Journal(layout.journal).close()
+        except Busy:
+            continue
+        if "arguments" in (read_header(layout.journal) or {}) and not _is_finished(layout):
+            return layout
+    raise Refusal("no interrupted benchmark is on this machine; `mlflow-bench sync` delivers those that finished")
+
+
+def _changed(what: str, detail: str) -> Refusal:
+    return Refusal(f"cannot resume: {what} changed ({detail}); undo that, or start a new benchmark")
+
+
+def _require_same(then: dict[str, Any], now: dict[str, Any], what: str) -> None:
+    for name in then | now:
+        if spell(then.get(name)) != spell(now.get(name)):
+            raise _changed(what, f"{name} was {spell(then.get(name))}, and is {spell(now.get(name))}")
+
+
+def _plan_again(header: dict[str, Any]) -> Plan:
+    """From the same arguments in the same folder, so that a changed suite or default shows."""
+    if any(MASK in each for each in header["arguments"]):
+        raise Refusal("cannot resume: the command held a secret, which was not kept; start a new benchmark")
+    try:
+        os.chdir(header["folder"])
+    except OSError as error:
+        raise Refusal(
+            f"cannot resume: {header['folder']}, where it was started: {error.strerror}; restore it"
+        ) from None
+    plan = plan_from_arguments(header["arguments"])
+    _require_same({"mlflow-bench": header["provenance"]["version"]}, {"mlflow-bench": __version__}, "the code")
+    if git.code_digest(plan.workload.file) != header["code_digest"]:
+        raise _changed("the code", f"{plan.workload.file}, or its repository")
+    _require_same(header["settings"], redact_all(asdict(plan.settings)), "a setting")
+    _require_same(_parameters(header["cases"]), _parameters(redact_all([asdict(c) for c in plan.cases])), "a parameter")
+    return plan
+
+
+def _parameters(cases: list[dict[str, Any]]) -> dict[str, Any]:
+    return {
+        f"{name} of variant {variant['id']} ({variant['name']})": value
+        for case in cases
+        for variant in case["variants"]
+        for name, value in (variant["params"] | variant["settings"]).items()
+    }
+
+
+def _hardware(facts: dict[str, str]) -> dict[str, str]:
+    """Its kind: another machine of the same kind will do."""
+    cards = sorted(value for name, value in facts.items() if name.startswith("accelerator.") and name.endswith(".name"))
+    return {"cpu": facts["cpu"], "cpu_count": facts["cpu_count"], "accelerators": ", ".join(cards) or "none"}
+
+
+def _require_same_packages(plan: Plan, before: Result) -> None:
+    planned = [variant for case in plan.cases for variant in case.variants]
+    then = {
+        p.settings.python or sys.executable: v.packages
+        for p, v in zip(planned, before.variants, strict=True)
+        if v.packages
+    }
+    for python, packages in then.items():
+        with Inspector(python) as inspector:
+            now = inspector.packages()
+        shared = packages.keys() & now.keys()
+        _require_same({name: packages[name] for name in shared}, {name: now[name] for name in shared}, "a package")
+
+
+def _prepare_again(context: Context, before: Result) -> dict[int, dict[str, Any]]:
+    """What was prepared is gone. It must come out the same, and until it has, the journal is left alone."""
+    if not any(variant.rounds for variant in before.variants):
+        return prepare(context)
+    with closing(Journal(context.scratch / "prepared.jsonl")) as aside:
+        prepared = prepare(replace(context, journal=aside))
+    for event in read_journal(context.scratch / "prepared.jsonl"):
+        then = before.variants[event["variant"]].provenance if event["event"] == "facts" else {}
+        for name in {"model_revision", "data_digest"} & then.keys() & event.get("facts", {}).keys():
+            _require_same({name: then[name]}, {name: event["facts"][name]}, "the model or the data")
+    for number, variant in enumerate(before.variants):
+        if variant.status == "interrupted" and number not in prepared:
+            raise _changed("the environment", f"{variant.title} can no longer be prepared")
+    return prepared

@@ -1,0 +1,30 @@
+"""`mlflow-bench sync`"""
+
+import click
+
+from mlflow_bench.cli import status
+
+
+@click.command("sync")
+@click.argument("benchmarks", nargs=-1)
+@click.option("--to", metavar="URI", help="By default MLFLOW_TRACKING_URI, or else the store that each was meant for.")
+def command(benchmarks: tuple[str, ...], to: str | None) -> int:
+    """Deliver to MLflow what is pending, or the benchmarks named by id or folder."""
+    from mlflow_bench.actions.sync import sync
+    from mlflow_bench.errors import Refusal
+    from mlflow_bench.results.journal import Busy
+
+    failed = seen = False
+    for layout, outcome in sync(benchmarks, to):
+        seen = True
+        if isinstance(outcome, Busy):
+            click.echo(f"{layout.folder.name}: still running")
+        elif isinstance(outcome, Refusal):
+            failed = True
+            click.echo(f"error: {layout.folder.name} is still pending: {outcome}; then run sync again", err=True)
+        else:
+            state = "delivered" if outcome.is_new else "already there"
+            click.echo(f"{layout.folder.name} ({outcome.result.status}): {state}, {outcome.link}")
+    if not seen:
+        click.echo("Nothing is pending.")
+    return status.BAD_INPUT if failed else status.DONE

@@ -1,0 +1,82 @@
+"""Telling a store that is away from one that says no, and naming the fix."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from mlflow_bench.errors import Refusal
+from mlflow_bench.redaction import redact
+
+
+class StoreError(Refusal):
+    """The store said no, and will again."""
+
+
+class NotFound(StoreError):
+    pass
+
+
+class Unreachable(StoreError):
+    """The store is down, hangs or is overloaded. Later it may work."""
+
+
+_LOG_IN = "check MLFLOW_TRACKING_USERNAME and MLFLOW_TRACKING_PASSWORD (or MLFLOW_TRACKING_TOKEN)"
+_URI = "set MLFLOW_TRACKING_URI to a server, as http://host:5000, or to a database, as sqlite:///mlflow.db"
+# MLflow passes on most causes only as text. The first that matches decides.
+_CAUSES: tuple[tuple[str, type[StoreError], str, str], ...] = (
+    (r"error code 401|UNAUTHENTICATED|authentication failed", StoreError, "the log-in was refused", _LOG_IN),
+    (r"Invalid Host header", StoreError, "it does not accept this host name", "add it to the server's --allowed-hosts"),
+    (
+        r"error code 403|PERMISSION_DENIED",
+        StoreError,
+        "permission denied",
+        "ask its administrator for EDIT on the experiment",
+    ),
+    (
+        r"RESOURCE_DOES_NOT_EXIST",
+        NotFound,
+        "",
+        "check the id, and that MLFLOW_TRACKING_URI names the store that has it",
+    ),
+    (
+        r"SSLError|CERTIFICATE_VERIFY",
+        StoreError,
+        "TLS failed",
+        "check http or https, and MLFLOW_TRACKING_SERVER_CERT_PATH",
+    ),
+    (
+        r"(too many|error code) (408|429|5\d\d)|TEMPORARILY_UNAVAILABLE|REQUEST_LIMIT",
+        Unreachable,
+        "it is overloaded or failing",
+        "",
+    ),
+    (r"Connection refused", Unreachable, "the connection was refused", ""),
+    (r"NameResolutionError", Unreachable, "its name is not known", ""),
+    (
+        r"failed with (timeout )?exception|ConnectionError|ChunkedEncodingError|Timeout",
+        Unreachable,
+        "the connection failed",
+        "",
+    ),
+    (r"database is locked|RestException INTERNAL_ERROR|connection to server", Unreachable, "", ""),
+    (r"No space left|disk is full", Unreachable, "its disk is full", ""),
+)
+
+
+@contextmanager
+def translated(doing: str, uri: str) -> Iterator[None]:
+    """MLflow lets the errors of its HTTP, SQL and artifact libraries through, so all are caught."""
+    try:
+        yield
+    except Refusal:
+        raise
+    except Exception as error:
+        said = redact(" ".join(str(error).split()))
+        text = f"{type(error).__name__} {getattr(error, 'error_code', '')} {said}"
+        kind, cause, fix = next((row[1:] for row in _CAUSES if re.search(row[0], text)), (StoreError, "", _URI))
+        message = f"cannot {doing} at {redact(uri)}: {cause or said[:300]}"
+        raise kind(f"{message}; {fix}" if fix else message) from None
+
+
+def malformed(uri: str) -> StoreError:
+    return StoreError(f"{redact(uri)!r} is not a tracking URI; {_URI}")
