@@ -1,23 +1,40 @@
 """Samples one trial from outside, at a bounded rate."""
 
 import time
+from collections.abc import Callable
 from typing import Any
 
-from mlflow_bench.probes.energy.sensors import Meter
+from mlflow_bench.probes.energy.sensors import Meter, Sensors
 from mlflow_bench.probes.gpu import GpuWatch, watch_gpus
 from mlflow_bench.probes.tree import TreeReading, read_tree
-from mlflow_bench.runner.context import Context
 
 _ENERGY_EVERY_S = 0.045
 _MEMORY_EVERY_S = 0.1
 _SERIES_EVERY_S = 1.0
 # Reading a big process tree is slow, so it is read less often: it may take this share of one core.
 _MEMORY_BUDGET = 0.01
+# A tracked loop may run for days, so the time between samples grows to these shares of the time gone by.
+_SERIES_THINNING = 1 / 1000
+_ENERGY_THINNING = 1 / 20_000
 
 
 class Monitor:
-    def __init__(self, context: Context, trial: int, pids: dict[int, int]) -> None:
-        self._context = context
+    """`record` appends an event to the journal. Memory counts toward the peak only while `in_step()`."""
+
+    def __init__(
+        self,
+        record: Callable[..., None],
+        sensors: Sensors,
+        node: int,
+        trial: int,
+        pids: dict[int, int],
+        in_step: Callable[[], bool] = lambda: True,
+    ) -> None:
+        self._record = record
+        self._sensors = sensors
+        self._node = node
+        self._in_step = in_step
+        self._start_s = time.monotonic()
         self._trial = trial
         self._pids = pids
         self._accelerators: list[dict[str, str]] | None = None
@@ -36,15 +53,15 @@ class Monitor:
         return self._meter is not None and self._meter.active
 
     def begin_measuring(self, questions: list[dict[str, Any]]) -> None:
-        self._watch_devices(questions)
+        self.watch_devices(questions)
         self._measuring = True
-        self._children_cpu_s = -sum(each.children_cpu_s for each in self._read_memory())
+        self._children_cpu_s -= sum(each.children_cpu_s for each in self._read_memory())
         self._sample_energy()
 
     def end_measuring(self, questions: list[dict[str, Any]]) -> bool:
         """Whether the same devices were sampled throughout."""
         self._sample_energy()
-        unchanged = not self._watch_devices(questions)
+        unchanged = not self.watch_devices(questions)
         trees = self._read_memory()
         self._children_cpu_s += sum(each.children_cpu_s for each in trees)
         self._write_series(trees)
@@ -56,9 +73,9 @@ class Monitor:
         if now_s >= self._due_s["energy"]:
             self._sample_energy()
         if now_s >= self._due_s["memory" if self._measuring else "series"]:
-            start_cpu_s = time.process_time()
+            start_cpu_s = time.thread_time()
             trees = self._read_memory()
-            self._due_s["memory"] = now_s + max(_MEMORY_EVERY_S, (time.process_time() - start_cpu_s) / _MEMORY_BUDGET)
+            self._due_s["memory"] = now_s + max(_MEMORY_EVERY_S, (time.thread_time() - start_cpu_s) / _MEMORY_BUDGET)
             if now_s >= self._due_s["series"]:
                 self._write_series(trees)
 
@@ -68,40 +85,41 @@ class Monitor:
 
     def close(self, windows: list[dict[str, Any]]) -> None:
         self._sample_energy()
-        journal = self._context.journal
-        journal.append(
+        self._record(
             "probes",
             trial=self._trial,
-            node=self._context.plan.settings.node_rank,
+            node=self._node,
             tree_peaks_mib=self._tree_peaks_mib,
             nvml_peak_mib=self._nvml_peak_mib,
             children_cpu_s=max(self._children_cpu_s, 0.0),
             energy=self._meter.report(windows) if self._meter else None,
         )
         if self._gpus:
-            journal.append("facts", trial=self._trial, facts=self._gpus.facts())
+            self._record("facts", trial=self._trial, facts=self._gpus.facts())
             for message in self._gpus.warnings():
-                journal.append("warning", trial=self._trial, message=message)
+                self._record("warning", trial=self._trial, message=message)
 
-    def _watch_devices(self, questions: list[dict[str, Any]]) -> bool:
+    def watch_devices(self, questions: list[dict[str, Any]]) -> bool:
         """Whether they changed."""
         accelerators = [each for question in questions for each in question["accelerators"]]
         self._nvml_memory = questions[0]["memory_source"] == "nvml"
         if accelerators == self._accelerators:
             return False
         self._accelerators = accelerators
-        self._meter = self._context.sensors.meter(accelerators)
+        self._meter = self._sensors.meter(accelerators)
         self._gpus = watch_gpus(accelerators)
         return True
 
     def _sample_energy(self) -> None:
-        self._due_s["energy"] = time.monotonic() + _ENERGY_EVERY_S
+        now_s = time.monotonic()
+        self._due_s["energy"] = now_s + max(_ENERGY_EVERY_S, (now_s - self._start_s) * _ENERGY_THINNING)
         if self._meter and self._meter.active:
             self._meter.sample()
 
     def _read_memory(self) -> list[TreeReading]:
+        began_in_step = self._in_step()
         trees = {rank: tree for rank, pid in self._pids.items() if (tree := read_tree(pid))}
-        if self._measuring:
+        if self._measuring and began_in_step and self._in_step():
             for rank, tree in trees.items():
                 self._tree_peaks_mib[rank] = max(tree.rss_mib, self._tree_peaks_mib.get(rank, 0.0))
             if self._nvml_memory and self._gpus:
@@ -114,7 +132,7 @@ class Monitor:
         now_s = time.monotonic()
         if not trees:
             return
-        self._due_s["series"] = now_s + _SERIES_EVERY_S
+        self._due_s["series"] = now_s + max(_SERIES_EVERY_S, (now_s - self._start_s) * _SERIES_THINNING)
         values = {"process_rss_mib": sum(tree.rss_mib for tree in trees)}
         cpu_s = sum(tree.cpu_s for tree in trees)
         if self._last_cpu and now_s - self._last_cpu[0] > 0.2 and cpu_s >= self._last_cpu[1]:
@@ -122,5 +140,4 @@ class Monitor:
         self._last_cpu = (now_s, cpu_s)
         if self._gpus:
             values |= self._gpus.sample({pid for tree in trees for pid in tree.pids})
-        node = self._context.plan.settings.node_rank
-        self._context.journal.append("sample", trial=self._trial, node=node, at=round(time.time(), 3), values=values)
+        self._record("sample", trial=self._trial, node=self._node, at=round(time.time(), 3), values=values)

@@ -46,7 +46,7 @@ class TrialRun:
             host = socket.gethostname()
             context.journal.append("trial", trial=number, variant=variant.id, round=round, host=host, at=time.time())
         self._worker = WorkerProcess(context, variant.settings, job, context.layout.output(variant.id, round))
-        self._monitor = Monitor(context, number, self._worker.link.pids)
+        self._monitor = Monitor(context.journal.append, context.sensors, whole.node_rank, number, self._worker.link.pids)
 
     @property
     def ending(self) -> Ending | None:

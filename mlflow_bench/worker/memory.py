@@ -17,11 +17,11 @@ class Peaks:
     def start(self, device: Device) -> None:
         """Forget set-up and warm-up."""
         self.overall_mib, self.stages_mib = {}, {}
-        self._reset(device)
+        self.reset(device)
 
     def begin_stage(self, device: Device) -> None:
         self.read(device)
-        self._reset(device)
+        self.reset(device)
 
     def end_stage(self, device: Device, name: str) -> None:
         peak = self.read(device).get("rss" if device.memory_source == "rss" else "allocated")
@@ -37,6 +37,7 @@ class Peaks:
             self.overall_mib[kind] = max(peak, self.overall_mib.get(kind, peak))
         return peaks
 
-    def _reset(self, device: Device) -> None:
+    def reset(self, device: Device) -> None:
+        """Forget what rose since the last reading."""
         device.reset_peak()
         self._resident.reset()
