@@ -79,3 +79,13 @@ def make_trainer(args: Namespace, model: Any, loader: Any, device: Any, scratch:
         "max_steps": None,
     }
     return (CpuTrainer if device.type == "cpu" else Trainer)(model, TrainerConfig(**options), loader)
+
+
+def parallelism(trainer: Any) -> str:
+    """How the Trainer has spread its model over the ranks: `none`, `ddp` or `fsdp`."""
+    from torch.distributed.fsdp import FSDPModule
+    from torch.nn.parallel import DistributedDataParallel
+
+    if isinstance(trainer.model, FSDPModule):
+        return "fsdp"
+    return "ddp" if isinstance(trainer.model, DistributedDataParallel) else "none"

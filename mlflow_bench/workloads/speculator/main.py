@@ -5,7 +5,7 @@ from __future__ import annotations
 from argparse import Namespace
 
 from mlflow_bench import Trial, workload
-from mlflow_bench.workloads.speculator.adapter import library_placed, make_trainer, start_torch
+from mlflow_bench.workloads.speculator.adapter import library_placed, make_trainer, parallelism, start_torch
 from mlflow_bench.workloads.speculator.batches import real_batches, synthetic_batch, synthetic_batches
 from mlflow_bench.workloads.speculator.config import Config, translate
 from mlflow_bench.workloads.speculator.draft import build_draft
@@ -46,5 +46,6 @@ def speculator(config: Config, trial: Trial) -> None:
         with source as batches:
             loader = TimedLoader(trial, batches)
             trainer = make_trainer(args, model, loader, device, trial.folder)
+            trial.effective(parallelism=parallelism(trainer))
             with loader.listening():
                 trainer.train_epoch(0)
