@@ -23,10 +23,12 @@ SIZES = {
     "max_position_embeddings": 256,
 }
 _GRANITE = {"attention_multiplier": 0.25, "embedding_multiplier": 2.0, "residual_multiplier": 0.5}
+_MINICPM = {"dim_model_base": 32, "scale_depth": 1.0, "scale_emb": 1.0}
 _NO_BIAS = {"attention_bias": False, "mlp_bias": False}
 HEADS = {
     "tied": {"model_type": "llama", "tie_word_embeddings": True},
     "untied": {"model_type": "llama", "tie_word_embeddings": False},
+    "bare product": {"model_type": "minicpm", "tie_word_embeddings": True, **_MINICPM},
     "biased": {"model_type": "phi", "partial_rotary_factor": 0.5},
     "multiplied": {"model_type": "cohere", "logit_scale": 0.3},
     "divided": {"model_type": "granite", "logits_scaling": 8.0, **_GRANITE, **_NO_BIAS},

@@ -49,7 +49,7 @@ class Split:
                 inputs.append(x)
             return project(x)
 
-        with _intercepted(watch):
+        with _intercepted(self.model, watch):
             self.model(tokens)
         return inputs[-1]
 
@@ -90,11 +90,11 @@ def split_model(model: nn.Module) -> Split:
         calls.append((layer, (output := project(x)).shape))
         return output
 
-    with _intercepted(watch):
+    with _intercepted(model, watch):
         shape = model(tokens).shape
     layer = next((layer for layer, output_shape in reversed(calls) if output_shape == shape), None)
     if layer is None:
-        raise _refusal(model, "its logits do not come from a linear layer or an embedding's as_linear")
+        raise _refusal(model, "its logits do not come from a linear layer or an embedding")
 
     def after_head(raw: mx.array) -> mx.array:
         return _logits_with(model, layer, tokens, lambda x, project: mx.broadcast_to(raw, shape))
@@ -146,21 +146,28 @@ def check_loss(split: Split, loss: HeadLoss, batch: mx.array) -> None:
 
 def _logits_with(model: nn.Module, head: nn.Module, tokens: mx.array, substitute: Callable) -> mx.array:
     """The model's forward pass, with `substitute(x, project)` in place of its head."""
-    with _intercepted(lambda layer, x, project: substitute(x, project) if layer is head else project(x)):
+    with _intercepted(model, lambda layer, x, project: substitute(x, project) if layer is head else project(x)):
         return model(tokens)
 
 
 @contextmanager
-def _intercepted(hook: Callable[[nn.Module, mx.array, Callable], mx.array]) -> Iterator[None]:
+def _intercepted(model: nn.Module, hook: Callable[[nn.Module, mx.array, Callable], mx.array]) -> Iterator[None]:
     """Send every projection through `hook`. Python looks `__call__` up on the class, so that is what is patched."""
 
     def hooked(method: Callable) -> Callable:
         return lambda layer, x: hook(layer, x, lambda x: method(layer, x))
 
-    originals = [(kind, name, getattr(kind, name)) for kind, name in _PROJECTIONS]
+    def matmul(x: mx.array, y: mx.array) -> mx.array:
+        # A few models write a tied head as `x @ embedding.weight.T`. A match of shapes is a guess, for
+        # `check_loss` to prove; one inside a layer's own projection is outranked, as that call ends later.
+        layer = embeddings.get(y.shape[::-1])
+        return mx.matmul(x, y) if layer is None else hook(layer, x, lambda x: mx.matmul(x, y))
+
+    embeddings = {module.weight.shape: module for module in model.modules() if isinstance(module, nn.Embedding)}
+    originals = [(kind, name, getattr(kind, name)) for kind, name in (*_PROJECTIONS, (mx.array, "__matmul__"))]
     try:
         for kind, name, method in originals:
-            setattr(kind, name, hooked(method))
+            setattr(kind, name, matmul if kind is mx.array else hooked(method))
         yield
     finally:
         for kind, name, method in originals:

@@ -64,7 +64,7 @@ def fast_cross_entropy(hidden: mx.array, head: Head, labels: mx.array) -> mx.arr
 
 def require_compile() -> None:
     """Where mx.compile cannot work it silently runs the function as it is, each time."""
-    calls = []
+    calls: list[None] = []
 
     @mx.compile
     def probe(x: mx.array) -> mx.array:

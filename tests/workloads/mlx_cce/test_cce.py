@@ -68,7 +68,8 @@ class TestModels:
         assert_same_training(add_adapters(model) if lora else model, masked)
 
     @pytest.mark.parametrize("bits", [4, 8])
-    @pytest.mark.parametrize("head", HEADS)
+    # mlx-lm itself cannot run a bare product with a packed weight.
+    @pytest.mark.parametrize("head", [head for head in HEADS if head != "bare product"])
     def test_each_kind_of_head_quantized(self, head, bits):
         assert_same_training(add_adapters(tiny_mlx_model(head, bits)), masked=True)
 

@@ -66,10 +66,23 @@ def test_other_changes_to_the_logits_are_refused(alter):
         split_model(Altered(alter))
 
 
-def test_a_head_that_is_a_bare_product_is_refused():
-    extra = {"dim_model_base": 32, "scale_depth": 1.0, "scale_emb": 1.0}
-    with pytest.raises(Refusal, match="this minicpm model: its logits do not come from a linear layer"):
-        split_model(tiny_mlx_model("tied", model_type="minicpm", **extra))
+def test_a_head_that_is_no_layer_is_refused():
+    with pytest.raises(Refusal, match="its logits do not come from a linear layer"):
+        split_model(Altered(lambda logits: logits @ mx.ones((VOCAB_SIZE, 100))))
+
+
+def test_a_matrix_that_only_has_the_embeddings_shape_is_refused():
+    class Lookalike(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.embedding = nn.Embedding(VOCAB_SIZE, 8)
+            self.matrix = mx.random.normal((VOCAB_SIZE, 8))
+
+        def __call__(self, tokens):
+            return self.embedding(tokens) @ self.matrix.T
+
+    with pytest.raises(Refusal, match="away from that of the model's own forward pass"):
+        check_loss(split_model(Lookalike()), cut_cross_entropy, BATCH)
 
 
 @pytest.mark.parametrize(
