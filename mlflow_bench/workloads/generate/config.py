@@ -42,7 +42,7 @@ class Config:
     prompt_tokens: int | None = param(None, "a prompt of exactly this many tokens", minimum=1, maximum=MAX_TOKENS)
     chat_template: bool = param(False, "put each prompt in the model's chat template")
     batch_size: int = param(1, "sequences generated together", minimum=1, maximum=MAX_BATCH_SIZE)
-    new_tokens: int = param(32, "tokens per sequence; the end token stops nothing", minimum=1, maximum=MAX_TOKENS)
+    new_tokens: int = param(16, "tokens per sequence; the end token stops nothing", minimum=1, maximum=MAX_TOKENS)
     temperature: float = param(0.7, "0 is greedy", minimum=0, maximum=100)
     top_k: int = param(40, "sample from this many tokens; 0 is all", minimum=0)
     top_p: float = param(0.9, "sample from this much of the probability; 1 is all", minimum=0, maximum=1)

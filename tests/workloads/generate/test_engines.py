@@ -10,6 +10,7 @@ from safetensors.torch import load_file, save_file
 
 from mlflow_bench import Refusal, Variant
 from mlflow_bench.workloads.generate import timing
+from mlflow_bench.workloads.generate.config import Config
 from mlflow_bench.workloads.generate.engines import Sampling
 from tests.support.generation import plain_greedy, run_in_process, write_prompts
 from tests.support.models import tiny_model
@@ -37,6 +38,15 @@ def test_prompts_of_unequal_length_say_what_each_would_alone(tmp_path, engine, k
     assert record.values["parameters"] == sum(each.numel() for each in load_file(model / "model.safetensors").values())
     assert record.values["load_s"] > 0
     assert (record.effective["dtype"], record.effective["quantize"]) == ("float32", "none")
+
+
+@needs_mlx
+def test_the_default_model_says_the_same_english_on_both_engines(tmp_path):
+    options = CPU | {"prompt": "The capital of France is", "new_tokens": 4, "steps": 1, "warmup": 0}
+    first, second = (run_in_process(tmp_path, Config.model, engine=name, **options) for name in ("transformers", "mlx"))
+    assert first.greedy == second.greedy
+    assert first.table[-1]["text"].startswith(" Paris")
+    assert first.values["parameters"] == second.values["parameters"] == 134_515_008
 
 
 @both

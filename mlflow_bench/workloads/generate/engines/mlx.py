@@ -13,7 +13,7 @@ from mlflow_bench.workloads.generate import checkpoint
 from mlflow_bench.workloads.generate.config import Config
 from mlflow_bench.workloads.generate.engines import Arrived, Sampling, Unsupported, require
 from mlflow_bench.workloads.generate.prompts import Batch
-from mlflow_bench.workloads.shared.mlx_runtime import start_mlx
+from mlflow_bench.workloads.shared.mlx_runtime import import_mlx_lm, start_mlx
 from mlflow_bench.workloads.shared.models import ModelFiles
 
 GROUP_SIZE = 64
@@ -56,6 +56,7 @@ def prepare(variant: Variant[Config], model: ModelFiles, longest_prompt: int, ca
 def start(config: Config, trial: Trial, model: ModelFiles) -> Iterator[MlxEngine]:
     on_gpu = start_mlx(trial)
     dtype = checkpoint.choose_dtype(config, model, on_gpu=on_gpu)
+    import_mlx_lm()
 
     import mlx.core as mx
     from mlx_lm.generate import wired_limit
