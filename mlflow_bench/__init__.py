@@ -7,23 +7,47 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from mlflow_bench.api import BenchmarkResult, ComparisonResult, compare, run
     from mlflow_bench.errors import Refusal
+    from mlflow_bench.inline.callback import BenchCallback as BenchCallback
+    from mlflow_bench.inline.session import track
     from mlflow_bench.worker.case import Case, Variant
     from mlflow_bench.worker.definition import Workload, param, workload
     from mlflow_bench.worker.step import Step
     from mlflow_bench.worker.trial import Trial
 
 __version__ = "0.1.0"
-__all__ = ["Case", "Refusal", "Step", "Trial", "Variant", "Workload", "param", "workload"]
+# BenchCallback is public too. It needs transformers, which `import *` and `help` must not.
+__all__ = [
+    "BenchmarkResult",
+    "Case",
+    "ComparisonResult",
+    "Refusal",
+    "Step",
+    "Trial",
+    "Variant",
+    "Workload",
+    "compare",
+    "param",
+    "run",
+    "track",
+    "workload",
+]
 
 _MODULES = {
+    "BenchCallback": "inline.callback",
+    "BenchmarkResult": "api",
     "Case": "worker.case",
+    "ComparisonResult": "api",
     "Refusal": "errors",
     "Step": "worker.step",
     "Trial": "worker.trial",
     "Variant": "worker.case",
     "Workload": "worker.definition",
+    "compare": "api",
     "param": "worker.definition",
+    "run": "api",
+    "track": "inline.session",
     "workload": "worker.definition",
 }
 

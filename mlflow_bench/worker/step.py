@@ -112,15 +112,23 @@ class Step:
         record: dict[str, Any] = {"time_ms": self.time_ms, "cpu_s": max(cpu_s, 0.0)}
         if self._stages_ms:
             record["stages"] = self._stages_ms
-        if self._values:
-            record["values"] = {name: number(name, value) for name, value in self._values.items()}
-        if self._samples:
-            record["samples"] = {name: [number(name, v) for v in values] for name, values in self._samples.items()}
-        for name in self._stages_ms:
-            if f"{name}_ms" in self._values:
-                raise Refusal(f"the value {name}_ms collides with the stage {name!r}; rename one of them")
+        values, samples = self._numbers()
+        if values:
+            record["values"] = values
+        if samples:
+            record["samples"] = samples
         self._values = {}
         self._loop.ended(self, record)
+
+    def _numbers(self) -> tuple[dict[str, float], dict[str, list[float]]]:
+        """What was logged, and what was observed."""
+        values = {name: self._value(name, value) for name, value in self._values.items()}
+        return values, {name: [number(name, each) for each in listed] for name, listed in self._samples.items()}
+
+    def _value(self, name: str, value: Any) -> float:
+        if name.endswith("_ms") and (stage := name.removesuffix("_ms")) in self._stages_ms:
+            raise Refusal(f"the value {name} collides with the stage {stage!r}; rename one of them")
+        return number(name, value)
 
     def _require_open(self) -> None:
         if self.time_ms is not None:
@@ -133,5 +141,5 @@ def number(name: str, value: Any) -> float:
         if isinstance(value, (str, bytes)):
             raise TypeError
         return float(value.item() if hasattr(value, "item") else value)
-    except (TypeError, ValueError, RuntimeError):
+    except (TypeError, ValueError, RuntimeError, OverflowError):
         raise Refusal(f"{name} must be one number, not {type(value).__name__} {str(value)[:60]!r}") from None

@@ -1,0 +1,261 @@
+"""`mlflow-bench run` and `compare`, from Python."""
+
+import hashlib
+import json
+import os
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from pydantic import PrivateAttr
+
+from mlflow_bench.cli import _MLFLOW_DEFAULTS as MLFLOW_DEFAULTS
+from mlflow_bench.errors import Refusal
+from mlflow_bench.home import home
+from mlflow_bench.keys import spell
+from mlflow_bench.plan import targets
+from mlflow_bench.report import comparisons, document, markdown, terminal
+from mlflow_bench.report.document import Block, Line
+from mlflow_bench.results.files import write_text
+from mlflow_bench.results.model import Comparison, Comparisons, Result, VariantResult
+from mlflow_bench.worker.definition import Workload
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
+
+_COMPARISON_COLUMNS = ["baseline", "candidate", "metric", "baseline_value", "candidate_value", "ratio"]
+_VERDICT_COLUMNS = ["verdict", "method", "p_value", "rounds_needed", "note"]
+
+
+class _Shown:
+    """Prints as the command does, and as tables in a notebook."""
+
+    def _blocks(self) -> list[Block]:
+        raise NotImplementedError
+
+    def __repr__(self) -> str:
+        return terminal.render(self._blocks()).strip("\n")
+
+    __str__ = __repr__
+
+    def _repr_markdown_(self) -> str:
+        return markdown.render(self._blocks())
+
+
+class BenchmarkResult(_Shown, Result):
+    """What `run` returns. Its fields are those of the result file."""
+
+    _folder: Path | None = PrivateAttr(None)
+    _link: str | None = PrivateAttr(None)
+
+    @classmethod
+    def load(cls, source: str | os.PathLike[str]) -> "BenchmarkResult":
+        """From a run id, a link to a run, a result file or a benchmark's folder."""
+        from mlflow_bench.actions.sources import load_one
+
+        with _mlflow_defaults():
+            loaded = cls(**dict(load_one(os.fspath(source))))
+        loaded._folder = Path(source) if os.path.isdir(source) else None
+        return loaded
+
+    @property
+    def passed(self) -> bool:
+        """Whether the command would exit with 0: everything finished, and no gate fails."""
+        return self.status == "finished" and not any(each.fails for each in self.gates)
+
+    @property
+    def folder(self) -> Path | None:
+        """Holds the journal, the report and each trial's output."""
+        return self._folder
+
+    def variant(self, name: str | None = None, /, **case: object) -> VariantResult:
+        """The one with this name and these values of its case. Leave out what there is only one of."""
+        found = [
+            each
+            for each in self.variants
+            if name in (None, each.name)
+            and all(k in each.case and spell(each.case[k]) == spell(v) for k, v in case.items())
+        ]
+        if len(found) != 1:
+            titles = "; ".join(each.title for each in (found or self.variants)[:20])
+            raise Refusal(f"{len(found)} variants match; give the name and the case of one of: {titles}")
+        return found[0]
+
+    def to_frame(self, rows: str = "variants") -> "DataFrame":
+        """A row for each of the `variants`, `rounds`, `steps` or `comparisons`. What was not measured is NaN."""
+        from pandas import DataFrame
+
+        if rows == "comparisons":
+            return _comparisons_frame(self.comparisons)
+        if rows not in ("variants", "rounds", "steps"):
+            raise Refusal(f"to_frame cannot give {rows!r}; choose from variants, rounds, steps, comparisons")
+        return DataFrame([row for each in self.variants for row in _rows(each, rows)])
+
+    def _blocks(self) -> list[Block]:
+        return [*document.summary(self), *([Line(f"The run: {self._link}")] if self._link else [])]
+
+
+class ComparisonResult(_Shown, Comparisons):
+    """What `compare` returns. Its fields are those of `compare --format json`."""
+
+    @property
+    def passed(self) -> bool:
+        """Whether no gate fails."""
+        return not any(each.fails for each in self.gates)
+
+    def to_frame(self) -> "DataFrame":
+        """A row for each metric of each pair."""
+        return _comparisons_frame(self.comparisons)
+
+    def _blocks(self) -> list[Block]:
+        return comparisons.compared(self)
+
+
+def run(target: str | os.PathLike[str] | Workload, /, **options: object) -> BenchmarkResult:
+    """Run a benchmark, as `mlflow-bench run TARGET --name value ...` does.
+
+        mlflow_bench.run("pretrain", vary={"attention": ["eager", "sdpa"]}, rounds=4)
+
+    `target` is a workload's name, a .py or .yaml file, or a workload that was imported from a file. Bad input
+    raises `Refusal`. A failed trial or gate raises nothing: ask the result's `passed`.
+    """
+    if "mlflow_bench.worker.jobs" in sys.modules:
+        raise Refusal('every trial imports the workload\'s file; put its run(...) under `if __name__ == "__main__":`')
+    from mlflow_bench.actions.run import run as run_plan
+    from mlflow_bench.plan.planner import plan_from_arguments
+    from mlflow_bench.runner.signals import Interrupted, Stop
+
+    plan = plan_from_arguments(_arguments(_name_of(target), options))
+    if plan.settings.node_rank:
+        raise Refusal("only node 0 gets a result; on the other nodes use `mlflow-bench run`")
+    with _mlflow_defaults(), Stop().listening() as stop:
+        try:
+            outcome = run_plan(plan, stop)
+        except Interrupted:
+            raise KeyboardInterrupt from None
+    if outcome.result.status == "interrupted":  # Ctrl-C must also end a loop of runs.
+        raise KeyboardInterrupt(f"the rounds so far are kept in {outcome.layout.folder}")
+    result = BenchmarkResult(**dict(outcome.result))
+    result.warnings.extend(outcome.problems)
+    result._folder = outcome.layout.folder
+    if outcome.store:
+        result._link = outcome.store.run_link(str(result.experiment_id), str(result.run_id))
+    return result
+
+
+def compare(
+    *sources: str | os.PathLike[str] | Result,
+    gate: str | None = None,
+    margin: str = "2%",
+    gate_inconclusive: bool = False,
+    gate_history: int = 0,
+) -> ComparisonResult:
+    """Compare with the first source, as `mlflow-bench compare` does: results, run ids, links or files."""
+    from mlflow_bench.actions.compare import compare as compare_sources
+
+    for source in sources:
+        if not isinstance(source, (str, os.PathLike, Result)):
+            raise Refusal(f"compare takes results, run ids, links or files, one by one, not {type(source).__name__}")
+    with _mlflow_defaults():
+        found = compare_sources(
+            [each if isinstance(each, Result) else os.fspath(each) for each in sources],
+            gate=None if gate is None else str(gate),
+            margin=str(margin),
+            gate_inconclusive=gate_inconclusive,
+            gate_history=gate_history,
+        )
+    return ComparisonResult(**dict(found))
+
+
+def _name_of(target: object) -> str:
+    if isinstance(target, (str, os.PathLike)):
+        return str(os.fspath(target))
+    if not isinstance(target, Workload):
+        raise Refusal(f"run takes a name, a file or a function under @workload, not {type(target).__name__}")
+    for name, entry in targets.installed().items():
+        module, _, attribute = entry.partition(":")
+        if getattr(sys.modules.get(module), attribute, None) is target:
+            return name
+    file = target.function.__globals__.get("__file__")
+    if not file or "<locals>" in target.function.__qualname__:
+        raise Refusal(
+            f"each trial is a fresh process, which must import {target.name}; define it at the top level of a .py "
+            "file (in a notebook, with %%writefile), or measure the loop where it is with mlflow_bench.track"
+        )
+    return f"{file}:{target.name}"
+
+
+def _arguments(target: str, options: Mapping[str, object]) -> list[str]:
+    """What a command line cannot say goes into a suite file. That is kept, so the recorded command can be repeated."""
+    texts = {name: _as_text(name, value) for name, value in options.items()}
+    if nested := {name: options[name] for name, text in texts.items() if text is None}:
+        if targets.is_suite(target):
+            raise Refusal(f"{next(iter(nested))} is too nested to override a suite; write it in {target}")
+        suite = json.dumps({"workload": _absolute(target), **nested}, default=_plain, indent=2, ensure_ascii=False)
+        path = home() / "suites" / f"{hashlib.sha256(suite.encode()).hexdigest()[:16]}.yaml"
+        write_text(path, suite)
+        target = str(path)
+    return [target, *(f"--{name}={text}" for name, text in texts.items() if text is not None)]
+
+
+def _absolute(target: str) -> str:
+    return os.path.abspath(os.path.expanduser(target)) if ".py" in target.lower() else target
+
+
+def _plain(value: Any) -> Any:
+    """For ranges, arrays and their numbers, and paths."""
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    return list(value) if isinstance(value, range) else dict(value) if isinstance(value, Mapping) else str(value)
+
+
+def _as_text(name: str, value: object) -> str | None:
+    value = json.loads(json.dumps(value, default=_plain))
+    if isinstance(value, dict):
+        if name not in ("vary", "matrix"):
+            return None
+        axes = {
+            axis: _as_text(axis, values if isinstance(values, list) else [values]) for axis, values in value.items()
+        }
+        return None if None in axes.values() else ";".join(f"{axis}={text}" for axis, text in axes.items())
+    if isinstance(value, list):
+        texts = [spell(each) if not isinstance(each, (dict, list)) else "" for each in value]
+        if not all(text and text == text.strip() and not set(text) & set(",;") for text in texts):
+            return None
+    return spell(value)
+
+
+@contextmanager
+def _mlflow_defaults() -> Iterator[None]:
+    """For the call alone, since the caller's own MLflow calls read these too. Its log level would outlast it."""
+    added = {name: v for name, v in MLFLOW_DEFAULTS.items() if name not in os.environ and "LOGGING" not in name}
+    os.environ.update(added)
+    try:
+        yield
+    finally:
+        for name in added:
+            os.environ.pop(name, None)
+
+
+def _rows(variant: VariantResult, kind: str) -> Iterator[dict[str, Any]]:
+    which = {"case": variant.case_label, "variant": variant.name}
+    if kind == "variants":
+        params = {f"params.{name}": value for name, value in variant.params.items()}
+        yield which | {"status": variant.status, "run_id": variant.run_id} | variant.metrics | params
+    for each in variant.rounds:
+        if kind == "rounds":
+            yield which | {"round": each.round, "status": each.status} | each.metrics
+        for index in range(len(each.steps.get("time_ms", ())) if kind == "steps" else 0):
+            yield which | {"round": each.round, "step": index} | {name: v[index] for name, v in each.steps.items()}
+
+
+def _comparisons_frame(listed: list[Comparison]) -> "DataFrame":
+    from pandas import DataFrame
+
+    rows = [
+        dict(each) | {"case": each.case_label} | dict(zip(("ci_low", "ci_high"), each.ci or (), strict=False))
+        for each in listed
+    ]
+    return DataFrame(rows, columns=["case", *_COMPARISON_COLUMNS, "ci_low", "ci_high", *_VERDICT_COLUMNS])

@@ -1,0 +1,74 @@
+"""Getting a tracked loop's journal into MLflow.
+
+A short-lived process does it, so the user's own gets no import, setting or hung connection from us.
+"""
+
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from mlflow_bench.cli import _MLFLOW_DEFAULTS as MLFLOW_DEFAULTS
+from mlflow_bench.errors import Refusal
+from mlflow_bench.results.layout import Layout
+from mlflow_bench.tracking.store import configured_uri
+
+_PATIENCE_S = 10
+_LATER = "`mlflow-bench sync` delivers it later"
+
+
+def destination() -> dict[str, Any]:
+    """Where the user's own MLflow calls would log now. Unless they have imported mlflow, no run is active."""
+    name, number = os.environ.get("MLFLOW_EXPERIMENT_NAME"), os.environ.get("MLFLOW_EXPERIMENT_ID")
+    uri, run_id = configured_uri(), os.environ.get("MLFLOW_RUN_ID")
+    if fluent := sys.modules.get("mlflow.tracking.fluent"):
+        uri = str(sys.modules["mlflow"].get_tracking_uri())
+        if run := fluent.active_run():
+            run_id = run.info.run_id
+        # `mlflow.set_experiment` outranks the variables.
+        if chosen := getattr(fluent, "_active_experiment_id", None):
+            name, number = None, chosen
+    if uri.startswith("sqlite:///"):
+        uri = f"sqlite:///{os.path.abspath(uri.removeprefix('sqlite:///'))}"
+    return {"uri": uri, "experiment_name": name, "experiment_id": number, "run_id": run_id, "joined": bool(run_id)}
+
+
+def hand_over(layout: Layout, to: dict[str, Any], wait_s: float) -> str:
+    """What to tell the user. Once `wait_s` is over, the delivery goes on by itself."""
+    chosen = {
+        "MLFLOW_TRACKING_URI": to["uri"],
+        "MLFLOW_EXPERIMENT_NAME": to["experiment_name"],
+        "MLFLOW_EXPERIMENT_ID": to["experiment_id"],
+    }
+    env = {name: value for name, value in (dict(os.environ) | MLFLOW_DEFAULTS | chosen).items() if value is not None}
+    with tempfile.TemporaryFile() as output:
+        process = subprocess.Popen(
+            [sys.executable, "-P", "-m", __name__, str(layout.folder)],
+            env=env,
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=output,
+            start_new_session=True,
+        )
+        try:
+            code = process.wait(wait_s)
+        except subprocess.TimeoutExpired:
+            return f"it is being sent to MLflow in the background; if that fails, {_LATER}"
+        output.seek(0)
+        last = output.read().decode(errors="replace").strip().rpartition("\n")[2]
+    return last if code == 0 else f"warning: not in MLflow yet: {last or f'status {code}'}. Nothing is lost: {_LATER}"
+
+
+def _deliver(folder: str) -> None:
+    from mlflow_bench.actions.delivery import deliver
+
+    try:
+        print(f"the run: {deliver(Layout(Path(folder)), patience_s=_PATIENCE_S).link}")
+    except Refusal as refusal:
+        sys.exit(" ".join(str(refusal).split()))
+
+
+if __name__ == "__main__":
+    _deliver(sys.argv[1])

@@ -1,0 +1,223 @@
+"""`track`: one block of the user's code as a benchmark of one round."""
+
+import os
+import shutil
+import socket
+import tempfile
+import time
+from collections.abc import Mapping
+from dataclasses import asdict, replace
+from pathlib import Path
+from types import TracebackType
+from typing import Any
+
+from mlflow_bench.errors import Refusal
+from mlflow_bench.inline import merging
+from mlflow_bench.inline.channel import JournalChannel
+from mlflow_bench.inline.exchange import Exchange, Place, find_place
+from mlflow_bench.inline.guard import Guard, explain, say
+from mlflow_bench.inline.handover import destination, hand_over
+from mlflow_bench.inline.loop import OpenLoop
+from mlflow_bench.inline.merging import RankReport
+from mlflow_bench.inline.options import DEFAULT_STEPS, Options, check, header
+from mlflow_bench.inline.sampling import Sampler
+from mlflow_bench.inline.trial import TrackedTrial
+from mlflow_bench.results.journal import read_journal
+from mlflow_bench.results.layout import Layout
+from mlflow_bench.runner.benchmark import new_layout
+from mlflow_bench.worker import environment
+from mlflow_bench.worker.trial import Skipped
+
+# How long rank 0 waits for the other ranks. After an exception they may be waiting for it in turn.
+_FOR_RANKS_S = 60.0
+_FOR_RANKS_AFTER_ERROR_S = 3.0
+
+
+def track(
+    name: str,
+    *,
+    warmup: int = 3,
+    steps: int | None = None,
+    params: Mapping[str, object] | None = None,
+    variant: str = "default",
+    sensors: str = "auto",
+    energy_window: float = 5.0,
+    watts_per_core: float | None = None,
+    run_name: str | None = None,
+    offline: bool = False,
+    wait: float = 300,
+) -> "Session":
+    """Measure a loop of your own, and log it under the active MLflow run, or as a new one.
+
+        with mlflow_bench.track("my-training", warmup=2) as trial:
+            for step, batch in trial.over(loader):
+                ...
+
+    Only this call raises, for a wrong argument. Inside the block, a problem of ours is a warning.
+
+    Args:
+        name: What `history` knows these runs by.
+        warmup: The first steps, which are left out of every figure.
+        steps: The most steps to measure; by default 10,000. Later ones run as if we were not there.
+        params: What makes runs comparable, such as the batch size. They join the fingerprint.
+        variant: The child run's name.
+        sensors, energy_window, watts_per_core, run_name, offline: As for `mlflow-bench run`.
+        wait: The most seconds that the end of the block waits for the upload, which then goes on by itself.
+    """
+    whole = {"sensors": sensors, "energy_window": energy_window, "watts_per_core": watts_per_core}
+    return Session(check(name, variant, warmup, steps, params, wait, run_name=run_name, offline=offline, **whole))
+
+
+class Session:
+    """What `track` returns: a context manager, for one use, that gives the trial."""
+
+    def __init__(self, options: Options) -> None:
+        self.options = options
+        self.guard = Guard()
+        self._place = Place()
+        with self.guard:
+            self._place = find_place()
+        self._channel = JournalChannel(self.guard, self._place.rank)
+        self._layout = new_layout()
+        self._scratch: Path | None = None
+        self._sampler: Sampler | None = None
+        self._exchange: Exchange | None = None
+        self._destination: dict[str, Any] = {}
+        self._pid: int | None = None
+        self._closed = False
+        steps = options.steps or DEFAULT_STEPS
+        self.loop = OpenLoop(self._channel, self.guard, options.warmup, steps)
+        settings = {"device": "auto", "threads": 0, "seed": 0, "schedule": "tracked", "warmup": options.warmup}
+        job = {
+            "settings": settings | {"steps": steps, "nproc": 1, "nnodes": 1},
+            "name": options.variant,
+            "round": 0,
+            "prepared": {},
+            "folder": "",
+            "artifacts": self._layout.artifacts(0) / "round-0",
+            "endless": options.steps is None,
+        }
+        self.trial = TrackedTrial(self._channel, self.loop, job, self._place.rank, self._place.local_rank)
+        self.trial.world_size = self._place.world_size
+
+    def __enter__(self) -> TrackedTrial:
+        if self._pid is not None:
+            raise Refusal("what track() returns serves one block; call track() again for the next")
+        self._pid = os.getpid()
+        with self.guard:
+            try:
+                self._open()
+            except Refusal as refusal:
+                self.guard.fail(refusal)
+        return self.trial
+
+    def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> bool:
+        self.close(error)
+        return isinstance(error, Skipped)
+
+    def close(self, error: BaseException | None) -> None:
+        """A forked process that leaves the block must not end its parent's journal."""
+        if self._closed or os.getpid() != self._pid:
+            return
+        self._closed = True
+        try:
+            self._conclude(error)
+        except Exception as problem:
+            say(f"warning: {self.options.name} could not be stored: {explain(problem)}")
+        finally:
+            self._channel.close()
+            if self._scratch:
+                shutil.rmtree(self._scratch, ignore_errors=True)
+
+    def _open(self) -> None:
+        options, channel, rank = self.options, self._channel, self._place.rank
+        self._exchange = Exchange(options.name, self._place, self.guard)
+        self._scratch = self.trial.folder = Path(tempfile.mkdtemp(prefix="bench-data-"))
+        if rank:
+            self._layout = Layout(self._scratch / ".rank")
+            self.trial._artifacts = self._layout.artifacts(0)
+            channel.open(self._layout.journal)
+        else:
+            first = header(options, self._layout.folder.name)
+            channel.open(self._layout.journal)
+            channel.append("benchmark", **first)
+            channel.append("trial", trial=0, variant=0, round=0, host=socket.gethostname(), at=time.time())
+            # Nothing can repeat this round, so `sync` is to send its steps even if the process is killed.
+            channel.append("round_end", trials=[0])
+            channel.emit("environment", facts=environment.facts(), packages=environment.packages())
+        self.guard.record = lambda message: channel.emit("warning", message=message)
+        self.trial.effective(**options.params)
+        self._sampler = Sampler(channel, self.loop, rank, options.settings.sensors, options.settings.energy_window)
+        self.loop.on_first_step, self.loop.on_measuring = self._look_around, self._sampler.start
+        self._look_around()
+
+    def _look_around(self) -> None:
+        """The user's run and process group may begin before the block or inside it, and end inside it too."""
+        if self._exchange:
+            self._exchange.announce()
+        if self._place.rank:
+            return
+        now = destination()
+        settled = self._destination.get("joined") and (self.loop.done or not now["joined"])
+        if not settled and now != self._destination:
+            self._destination = now
+            self._channel.append("tracked", **now)
+
+    def _conclude(self, error: BaseException | None) -> None:
+        self.loop.close()
+        if self._sampler is None or self._exchange is None:
+            return
+        with self.guard:
+            self._look_around()
+        with self.guard:
+            self._sampler.close()
+        status, reason = self._ending(error)
+        own = RankReport(
+            self._place.rank, socket.gethostname(), self.loop.measured, status, reason, self._channel.probes
+        )
+        if self._place.rank:
+            self._exchange.send(asdict(replace(own, events=list(read_journal(self._layout.journal)))))
+            return
+        others = self._exchange.collect(_FOR_RANKS_S if status == "finished" else _FOR_RANKS_AFTER_ERROR_S)
+        self._end_journal([own, *(RankReport(**each) for each in others)])
+        options = self.options
+        if options.settings.offline:
+            say("it is not in MLflow; `mlflow-bench sync` delivers it")
+        else:
+            say(hand_over(self._layout, self._destination, options.wait_s))
+
+    def _ending(self, error: BaseException | None) -> tuple[str, str | None]:
+        left_in_order = isinstance(error, GeneratorExit) or (isinstance(error, SystemExit) and not error.code)
+        if isinstance(error, Skipped):
+            return "skipped", str(error)
+        if isinstance(error, KeyboardInterrupt):
+            return "interrupted", f"interrupted after {self.loop.measured} measured steps"
+        if error is not None and not left_in_order:
+            return "failed", explain(error)
+        if self.guard.fault:
+            return "failed", self.guard.fault
+        if not self.loop.measured and not self._place.rank:
+            return "failed", (
+                f"no step was measured: {self.loop.done} ended, and warmup is {self.options.warmup}; "
+                "lower warmup, or take more steps with trial.over(...)"
+            )
+        return "finished", None
+
+    def _end_journal(self, reports: list[RankReport]) -> None:
+        channel, options = self._channel, self.options
+        if options.steps is None and self.loop.passes > self.loop.done and self.loop.measured == DEFAULT_STEPS:
+            self.guard.warn(f"only the first {DEFAULT_STEPS:,} steps were measured; track(steps=...) sets that")
+        for event in merging.merge(reports, self._place.world_size):
+            if event["event"] == "warning" and event.get("rank") == 0:
+                self.guard.warn(event["message"])
+            else:
+                channel.write(**event)
+        with self.guard:
+            channel.emit("environment", facts=environment.facts())
+        status, reason = merging.ending(reports)
+        channel.append("trial_end", trial=0, status=status, reason=reason, at=time.time())
+        channel.append("end", status="interrupted" if status == "interrupted" else "finished", at=time.time())
+        channel.close()
+        self.trial._benchmark = self._layout.folder
+        how = f"{status}: {reason}" if reason else f"measured {self.loop.measured:,} steps"
+        say(f"{options.name} {how}; its journal is in {self._layout.folder}")
