@@ -16,7 +16,7 @@ from mlflow_bench.probes.cards.card import MIB, POWER_CAP, Card, attempt, match
 
 
 def inventory() -> list[dict[str, str]]:
-    """Each accelerator's `name`, `memory_mib`, `driver` and `power_limit_w`, as far as they are known."""
+    """Each accelerator's `name`, `uuid`, `memory_mib`, `driver` and `power_limit_w`, as far as they are known."""
     found = [_describe(card) for card in _all_cards()]
     if sys.platform == "darwin" and platform.machine() == "arm64":
         command = ["/usr/sbin/sysctl", "-n", "machdep.cpu.brand_string"]
@@ -100,6 +100,7 @@ def _all_cards() -> list[Card]:
 def _describe(card: Card) -> dict[str, str]:
     fields = {
         "name": attempt(card.name) or f"GPU {card.sensor}",
+        "uuid": attempt(card.uuid),
         "memory_mib": attempt(lambda: str(card.memory_bytes()[1] // MIB)),
         "driver": attempt(card.driver),
         "power_limit_w": attempt(lambda: f"{card.power_limit_w():g}"),

@@ -104,7 +104,9 @@ def test_in_a_container_only_too_many_processes_are_a_warning(nvml, monkeypatch)
 def test_inventory(nvml):
     assert inventory() == []
     nvml.set(0)
-    assert inventory() == [{"name": "Stand-in GPU", "memory_mib": "81920", "driver": "999.1", "power_limit_w": "700"}]
+    nvml.set(1)
+    same = {"name": "Stand-in GPU", "memory_mib": "81920", "driver": "999.1", "power_limit_w": "700"}
+    assert inventory() == [same | {"uuid": f"GPU-{accelerator(index)['uuid']}"} for index in range(2)]
 
 
 def test_amd_leaves_out_what_is_not_available(nvml, monkeypatch):

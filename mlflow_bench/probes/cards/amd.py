@@ -44,6 +44,9 @@ class AmdCard(Card):
     def name(self) -> str:
         return _known(self._smi.amdsmi_get_gpu_asic_info(self._handle)["market_name"])
 
+    def uuid(self) -> str:
+        return self._smi.amdsmi_get_gpu_device_uuid(self._handle)
+
     def driver(self) -> str:
         return _known(self._smi.amdsmi_get_gpu_driver_info(self._handle)["driver_version"])
 

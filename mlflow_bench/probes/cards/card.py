@@ -50,6 +50,10 @@ class Card(ABC):
     def name(self) -> str: ...
 
     @abstractmethod
+    def uuid(self) -> str:
+        """In the library's own spelling."""
+
+    @abstractmethod
     def driver(self) -> str: ...
 
     @abstractmethod

@@ -41,12 +41,15 @@ class NvidiaCard(Card):
 
     def is_accelerator(self, identity: Mapping[str, str]) -> bool:
         if uuid := identity.get("uuid"):
-            return _bare(uuid) == _bare(pynvml.nvmlDeviceGetUUID(self._handle))
+            return _bare(uuid) == _bare(self.uuid())
         pci = pynvml.nvmlDeviceGetPciInfo(self._handle)
         return identity["pci"].lower() == f"{pci.domain:04x}:{pci.bus:02x}:{pci.device:02x}"
 
     def name(self) -> str:
         return pynvml.nvmlDeviceGetName(self._handle)
+
+    def uuid(self) -> str:
+        return pynvml.nvmlDeviceGetUUID(self._handle)
 
     def driver(self) -> str:
         return pynvml.nvmlSystemGetDriverVersion()

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import time
+from bisect import bisect_left
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Any
@@ -15,6 +17,7 @@ from mlflow_bench.probes.energy.source import Source
 # Drivers average utilisation over as much as a second, so asking often adds nothing.
 _UTILIZATION_LAG_S = 1.0
 _UTILIZATION_PERIOD_S = 0.2
+_RECENT_S = 1.0
 
 
 @dataclass(frozen=True)
@@ -59,10 +62,12 @@ class Trace:
         source = self.source
         if self.failure:
             raise Unavailable(self.failure)
+        # Hours of earlier readings must not slow the runner while a step is timed.
+        readings = self.readings[bisect_left(self.readings, (start_s,)) :]
         if source.is_counter:
-            power_w = counter_rate(self.readings, start_s, end_s)
+            power_w = counter_rate(readings, start_s, end_s)
         else:
-            power_w = gauge_mean(self.readings, start_s, end_s, lag_s)
+            power_w = gauge_mean(readings, start_s, end_s, lag_s)
         if power_w is None:
             raise Unavailable(f"{source.name} gave too few new readings in the window; raise energy_window")
         if not 0 < power_w <= source.max_w:
@@ -91,6 +96,15 @@ class Meter:
             for card, readings in self._utilization.items():
                 if (percent := attempt(card.utilization_percent)) is not None:
                     readings.append((now_s, percent))
+
+    def recent_power_w(self) -> dict[str, float]:
+        """Each whole-host source's power over the last second, where known. Cards have a series of their own."""
+        now_s, found = self._clock(), {}
+        for trace in self._traces:
+            if trace.source.card is None:
+                with suppress(Unavailable):
+                    found[f"{trace.source.key}_power_w"] = trace.power_w(now_s - _RECENT_S, now_s, lag_s=0)
+        return found
 
     def report(self, windows: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
         """What `results.energy` needs of this node, as JSON. With a `reason`, the trial has no total."""

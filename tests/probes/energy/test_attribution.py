@@ -87,6 +87,14 @@ def test_instant_power_scatters_but_has_no_bias():
     assert stdev(ratios) < 0.03
 
 
+def test_recent_power_follows_the_last_second():
+    simulation = Simulation(0, "counter")
+    assert simulation.meter.recent_power_w() == {}
+    for watts in (600, 100):
+        simulation.run(watts, 1.2)
+        assert simulation.meter.recent_power_w() == pytest.approx({"sim_host_power_w": watts}, rel=0.1)
+
+
 def test_what_ran_before_the_window_is_not_counted():
     # 5000 W until 1.0 s, then 100 W. The update at 1.05 s still holds 50 ms of the former.
     ticks = [(0.95, 0.0), (1.05, 255.0), *((1.05 + n / 10, 255.0 + 10 * n) for n in range(1, 20))]
