@@ -20,6 +20,7 @@ import mlx.nn as nn  # noqa: E402
 
 from mlflow_bench.workloads.mlx_cce.cce import Head, cut_cross_entropy, pick_chunk_size  # noqa: E402
 
+TARGET_SHAPE = (2048, 49152, 576)
 TARGETS = {"frozen": (0.12, 1.00), "trainable": (0.25, 1.10)}
 
 
@@ -75,11 +76,12 @@ def print_ratios(options):
         ratios = [each["cce"][0] / each["stock"][0] for each in rounds]
         print(
             f"{kind} head (gradients differ by {error:.0e})\n"
-            f"  memory {mib['cce'] / mib['stock']:.3f}  {mib['cce']:.0f} / {mib['stock']:.0f} MiB; "
-            f"target {memory_target:.2f}\n"
+            f"  memory {mib['cce'] / mib['stock']:.3f}  {mib['cce']:.0f} / {mib['stock']:.0f} MiB\n"
             f"  time   {statistics.median(ratios):.3f}  {seconds['cce']:.2f} / {seconds['stock']:.2f} s; "
-            f"rounds from {min(ratios):.3f} to {max(ratios):.3f}; target {time_target:.2f}"
+            f"rounds from {min(ratios):.3f} to {max(ratios):.3f}"
         )
+        if (options.tokens, options.vocab_size, options.hidden_size) == TARGET_SHAPE:
+            print(f"  targets: at most {memory_target:.2f} and {time_target:.2f}")
 
 
 def print_curve(options):
