@@ -27,7 +27,7 @@ LOW_PRECISION_TOLERANCE = 2e-2
     distributed=True,
     steps=3,
     warmup=1,
-    rounds=4,
+    rounds=3,
 )
 def pretrain(config: Config, trial: Trial) -> None:
     device, prepared = trial.use_torch(), trial.prepared
