@@ -15,7 +15,7 @@ from mlflow_bench.errors import Refusal
 from mlflow_bench.results.layout import Layout
 from mlflow_bench.tracking.store import configured_uri
 
-_PATIENCE_S = 10
+_PATIENCE_S = 5
 _LATER = "`mlflow-bench sync` delivers it later"
 
 

@@ -1,10 +1,12 @@
 """A step whose methods never raise into the user's loop."""
 
-from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from collections.abc import Iterable
+from contextlib import AbstractContextManager, nullcontext
+from types import TracebackType
 from typing import TYPE_CHECKING, SupportsFloat
 
 from mlflow_bench.errors import Refusal
+from mlflow_bench.inline.guard import Guard
 from mlflow_bench.worker.names import check_name
 from mlflow_bench.worker.step import Step, number
 
@@ -21,10 +23,10 @@ class TrackedStep(Step):
         super().__init__(loop, index, phase)
 
     def stage(self, name: str, *, memory: bool = False) -> AbstractContextManager[None]:  # type: ignore[override]
-        return self._shielded(super().stage(name, memory=memory)) if self.timing else nullcontext()
+        return _Shielded(super().stage(name, memory=memory), self._guard) if self.timing else nullcontext()
 
     def untimed(self) -> AbstractContextManager[None]:  # type: ignore[override]
-        return self._shielded(super().untimed()) if self.timing else nullcontext()
+        return _Shielded(super().untimed(), self._guard) if self.timing else nullcontext()
 
     def record_stage(self, name: str, time_ms: float) -> None:
         with self._guard:
@@ -59,20 +61,23 @@ class TrackedStep(Step):
                 samples[name] = [number(name, each) for each in listed]
         return values, samples
 
-    @contextmanager
-    def _shielded(self, block: AbstractContextManager[None]) -> Iterator[None]:
-        """The user's body always runs, and only what it raises gets out."""
-        entered = False
+
+class _Shielded:
+    """One of our blocks around the user's body, which always runs. Only what the body raises gets out."""
+
+    def __init__(self, block: AbstractContextManager[None], guard: Guard) -> None:
+        self._block = block
+        self._guard = guard
+        self._entered = False
+
+    def __enter__(self) -> None:
         with self._guard:
-            block.__enter__()
-            entered = True
-        try:
-            yield
-        except BaseException as error:
-            if entered:
-                with suppress(Exception):
-                    block.__exit__(type(error), error, error.__traceback__)
-            raise
-        if entered:
+            self._block.__enter__()
+            self._entered = True
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        if self._entered:
             with self._guard:
-                block.__exit__(None, None, None)
+                self._block.__exit__(kind, error, trace)
