@@ -1,0 +1,162 @@
+"""Running a benchmark through Slurm. The login node only submits, gathers and logs."""
+
+import shutil
+import time
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+
+from mlflow_bench.actions.courier import Courier
+from mlflow_bench.actions.run import Outcome, conclude, courier_for
+from mlflow_bench.cluster.config import SlurmConfig, read_config
+from mlflow_bench.cluster.jobs import Jobs
+from mlflow_bench.cluster.slurm import SlurmError, require_slurm
+from mlflow_bench.errors import Refusal
+from mlflow_bench.plan.model import Plan
+from mlflow_bench.probes.energy.sensors import Sensors
+from mlflow_bench.redaction import redact, redact_all
+from mlflow_bench.results.journal import Busy, Journal, read_header, read_journal
+from mlflow_bench.results.layout import Layout
+from mlflow_bench.runner import benchmark
+from mlflow_bench.runner.context import Context
+from mlflow_bench.runner.progress import Progress
+from mlflow_bench.runner.signals import Interrupted, Stop
+
+_SHORTEST_PAUSE_S = 1.0
+_LONGEST_PAUSE_S = 20.0  # A cluster's controller serves everybody.
+_PAUSE_SHARE = 0.02
+
+
+def run(plan: Plan, stop: Stop) -> Outcome:
+    layout = benchmark.new_layout()
+    if redact_all(plan.arguments) != list(plan.arguments):
+        raise Refusal("the command holds a secret, which is not written down for jobs; pass it in a variable")
+    config = _ready(plan, layout)
+    with _on_login_node(plan, stop, layout) as context:
+        courier = courier_for(context)
+        try:
+            benchmark.write_header(context)
+            for warning in plan.warnings:
+                context.progress.say(f"warning: {warning}")
+            courier.open()
+            stop.check()
+            jobs = Jobs(layout, context.journal, context.progress.say)
+            _submit(context, jobs, config)
+        except (Refusal, Interrupted) as error:
+            courier.cancel(redact(str(error)) or "interrupted before the first job")
+            shutil.rmtree(layout.folder)
+            raise
+        return _complete(context, jobs, courier)
+
+
+def resume(plan: Plan, stop: Stop, layout: Layout) -> Outcome:
+    """Jobs that are still queued or running are waited for. The nodes check their own hardware."""
+    with _on_login_node(plan, stop, layout) as context:
+        courier = courier_for(context)
+        jobs = Jobs(layout, context.journal, context.progress.say)
+        jobs.poll()
+        if not (jobs.open or jobs.unfinished()):
+            jobs.end(_last_heard(layout))
+            courier.open(resuming=True)
+            return conclude(plan, layout, courier)
+        config = _ready(plan, layout)
+        courier.open(resuming=True)
+        for stale in (layout.result, layout.report):
+            stale.unlink(missing_ok=True)
+        jobs.resumed()
+        try:
+            _submit(context, jobs, config)
+        except SlurmError as refusal:
+            jobs.failures.append(str(refusal))
+        return _complete(context, jobs, courier)
+
+
+def gather(layout: Layout) -> None:
+    """Take in what jobs measured after their submitter was gone. Other benchmarks are left alone."""
+    if not (read_header(layout.journal) or {}).get("settings", {}).get("slurm"):
+        return
+    with closing(Journal(layout.journal)) as journal:
+        jobs = Jobs(layout, journal, lambda text: None)
+        jobs.poll()
+        if jobs.open:
+            raise Busy(f"the benchmark {layout.folder.name} still has jobs in Slurm; wait for them")
+        jobs.end(_last_heard(layout))
+
+
+def _ready(plan: Plan, layout: Layout) -> SlurmConfig:
+    config = read_config(str(plan.settings.slurm))
+    require_slurm(layout.folder)
+    return config
+
+
+@contextmanager
+def _on_login_node(plan: Plan, stop: Stop, layout: Layout) -> Iterator[Context]:
+    """No worker starts here, so there is no lock on the machine, no sensor and no scratch folder."""
+    with closing(Progress(plan)) as progress, closing(Journal(layout.journal)) as journal:
+        yield Context(plan, "", layout, layout.folder, journal, Sensors(()), progress, stop.check)
+
+
+def _submit(context: Context, jobs: Jobs, config: SlurmConfig) -> None:
+    """Raises only if no job is in Slurm. A later rejection, as at a limit on jobs, leaves its cases for `resume`."""
+    for case in [each for each in jobs.unfinished() if each not in jobs.open]:
+        if _is_stopping(context):
+            return
+        try:
+            jobs.submit(case, config)
+        except SlurmError as refusal:
+            if _is_stopping(context):  # Ctrl-C reaches sbatch too.
+                return
+            if not jobs.open.keys() - {case}:
+                raise
+            context.progress.say(f"warning: {refusal}. `mlflow-bench resume` submits the remaining cases")
+            return
+
+
+def _complete(context: Context, jobs: Jobs, courier: Courier) -> Outcome:
+    _watch(context, jobs, courier)
+    jobs.end(time.time())
+    outcome = conclude(context.plan, context.layout, courier)
+    if jobs.failures and not jobs.new_rounds and not _is_stopping(context):
+        raise Refusal(
+            f"{jobs.failures[0]}\nNothing was measured. To try again: mlflow-bench resume {outcome.result.id}"
+        )
+    if all(each.status == "skipped" and not each.rounds for each in outcome.result.variants):
+        reasons = dict.fromkeys(f"{each.name}: {each.reason}" for each in outcome.result.variants)
+        raise Refusal(f"no variant can run on these nodes. {'; '.join(reasons)}")
+    return outcome
+
+
+def _watch(context: Context, jobs: Jobs, courier: Courier) -> None:
+    began_s = time.monotonic()
+    cancelling = failing = False
+    while jobs.open:
+        if not cancelling and _is_stopping(context):
+            cancelling = True
+            context.progress.say("cancelling the jobs")
+        try:
+            jobs.poll(cancel=cancelling)
+            failing = False
+        except SlurmError as refusal:
+            if cancelling:
+                raise Refusal(f"{refusal}. The jobs may go on: scancel them, and run `mlflow-bench sync`") from None
+            if not failing:
+                context.progress.say(f"warning: {refusal}. The jobs go on, and so does the wait for them")
+            failing = True
+        if jobs.open:
+            courier.update()
+            pause_s = 0 if cancelling else min(_PAUSE_SHARE * (time.monotonic() - began_s), _LONGEST_PAUSE_S)
+            due_s = time.monotonic() + max(pause_s, _SHORTEST_PAUSE_S)
+            while time.monotonic() < due_s and (cancelling or not _is_stopping(context)):
+                time.sleep(0.2)
+
+
+def _is_stopping(context: Context) -> bool:
+    try:
+        context.check()
+    except Interrupted:
+        return True
+    return False
+
+
+def _last_heard(layout: Layout) -> float:
+    events = read_journal(layout.journal, steps=False)
+    return float(max(each["at"] for each in events if each["event"] in ("benchmark", "resumed", "trial", "trial_end")))

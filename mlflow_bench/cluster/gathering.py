@@ -1,0 +1,56 @@
+"""Copying the cases' journals into the benchmark's, each line once.
+
+A copied line is marked with its case. So the benchmark's journal itself says how far each case has been copied,
+wherever a gatherer was killed.
+"""
+
+import json
+import re
+from collections import Counter
+from itertools import islice
+
+from mlflow_bench.cluster.layout import CaseLayout
+from mlflow_bench.results.journal import Journal
+from mlflow_bench.results.layout import Layout
+from mlflow_bench.worker.channel import encode
+
+_MARK = re.compile(rb',"of_case":(\d+)\}\n')
+
+
+class Gatherer:
+    def __init__(self, layout: Layout, journal: Journal) -> None:
+        self._layout = layout
+        self._journal = journal
+        self._offsets: dict[int, int] = {}
+        with layout.journal.open("rb") as file:
+            self._copied = Counter(int(mark[1]) for line in file if (mark := _MARK.fullmatch(line, line.rfind(b","))))
+
+    def gather(self, case: int, variants: list[int], *, running: bool) -> int:
+        """Of a running job only whole rounds, since `resume` drops what else it finds. Gives how many were new."""
+        try:
+            with CaseLayout(self._layout.folder, case).journal.open("rb") as file:
+                if case not in self._offsets:
+                    self._offsets[case] = sum(map(len, islice(file, self._copied[case])))
+                file.seek(self._offsets[case])
+                # A network file system may show zeros where lines have not arrived yet.
+                lines = [line + b"\n" for line in file.read().partition(b"\0")[0].split(b"\n")[:-1]]
+        except FileNotFoundError:
+            return 0
+        round_ends = [count for count, line in enumerate(lines, 1) if line.startswith(b'{"event":"round_end"')]
+        if running:
+            lines = lines[: max(round_ends, default=0)]
+        if lines:
+            mark = b',"of_case":%d}\n' % case
+            self._journal.append_lines(b"".join(_for_variants(line, variants)[:-2] + mark for line in lines))
+            self._journal.sync()
+            self._offsets[case] += sum(map(len, lines))
+        return len(round_ends)
+
+
+def _for_variants(line: bytes, variants: list[int]) -> bytes:
+    """The other nodes of a trial are the whole benchmark's when it runs by hand, but here only this case's."""
+    if not line.startswith(b'{"event":"node"'):
+        return line
+    event = json.loads(line)
+    facts = {f"node.{event['node']}.{name}": value for name, value in event["facts"].items()}
+    return encode({"event": "facts", "variants": variants, "facts": facts})
