@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, Any
 
 from pydantic import PrivateAttr
 
-from mlflow_bench.cli import _MLFLOW_DEFAULTS as MLFLOW_DEFAULTS
 from mlflow_bench.errors import Refusal
 from mlflow_bench.home import home
 from mlflow_bench.keys import spell
@@ -20,6 +19,7 @@ from mlflow_bench.report import comparisons, document, markdown, terminal
 from mlflow_bench.report.document import Block, Line
 from mlflow_bench.results.files import write_text
 from mlflow_bench.results.model import Comparison, Comparisons, Result, VariantResult
+from mlflow_bench.tracking.store import MLFLOW_DEFAULTS
 from mlflow_bench.worker.definition import Workload
 
 if TYPE_CHECKING:

@@ -10,10 +10,9 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from mlflow_bench.cli import _MLFLOW_DEFAULTS as MLFLOW_DEFAULTS
 from mlflow_bench.errors import Refusal
 from mlflow_bench.results.layout import Layout
-from mlflow_bench.tracking.store import configured_uri
+from mlflow_bench.tracking.store import MLFLOW_DEFAULTS, configured_uri
 
 _PATIENCE_S = 5
 _LATER = "`mlflow-bench sync` delivers it later"

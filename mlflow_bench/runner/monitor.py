@@ -138,6 +138,8 @@ class Monitor:
         if self._last_cpu and now_s - self._last_cpu[0] > 0.2 and cpu_s >= self._last_cpu[1]:
             values["process_cpu_percent"] = 100 * (cpu_s - self._last_cpu[1]) / (now_s - self._last_cpu[0])
         self._last_cpu = (now_s, cpu_s)
+        if self._meter and self._meter.active:
+            values |= self._meter.recent_power_w()
         if self._gpus:
             values |= self._gpus.sample({pid for tree in trees for pid in tree.pids})
         self._record("sample", trial=self._trial, node=self._node, at=round(time.time(), 3), values=values)
