@@ -24,5 +24,6 @@ def compile_now(trial: Trial, first_pass: Callable[[], object]) -> None:
     elapsed_s = time.perf_counter() - start_s
     if graph_count() == before:
         raise Refusal("compile=true, but torch compiled nothing; unset TORCHDYNAMO_DISABLE and TORCH_COMPILE_DISABLE")
-    cached = counters["inductor"]["fxgraph_cache_hit"] > 0
+    # Equal subgraphs hit the cache within one cold compile, so hits alone do not tell.
+    cached = counters["inductor"]["fxgraph_cache_hit"] and not counters["inductor"]["fxgraph_cache_miss"]
     trial.record(**{"compile_cached_s" if cached else "compile_s": elapsed_s})
