@@ -1,6 +1,7 @@
 """What a metric's key says about it."""
 
 FEWEST_EARLIER = 3  # Runs that it takes to gate against history.
+TAGGED_PACKAGES = ("torch", "transformers", "mlx", "mlx-lm", "tensorrt-llm", "speculators", "flash-attn", "numpy")
 _HIGHER = ("_per_s", "mfu")
 _LOWER = ("_ms", "_mib", "_j", "_j_per_step", "_j_per_token", "cpu_s_per_step", "_ms_min", "_ms_median")
 

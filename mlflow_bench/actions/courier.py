@@ -16,7 +16,9 @@ from mlflow_bench.tracking.upload import Upload
 
 _PATIENCE_S = 3.0
 _EVERY_S = 5.0
-_SHARE_OF_TIME = 0.03  # Updates get rarer as they get slower, so a server that hangs costs little.
+# Updates get rarer as they get slower, so they take at most this share of the benchmark's time.
+_SHARE = 0.1
+_SHARE_WHILE_FAILING = 0.01
 
 
 class Courier:
@@ -35,8 +37,12 @@ class Courier:
     def open(self, *, resuming: bool = False) -> None:
         """A store that says no is a refusal, before anything is measured. One that is away is a warning."""
         if not resuming:
-            name, outer = os.environ.get("MLFLOW_EXPERIMENT_NAME"), os.environ.get("MLFLOW_RUN_ID")
-            self._journal.append("tracked", uri=configured_uri(), experiment_name=name, adopt=outer)
+            name, number, outer = (
+                os.environ.get(f"MLFLOW_{each}") for each in ("EXPERIMENT_NAME", "EXPERIMENT_ID", "RUN_ID")
+            )
+            self._journal.append(
+                "tracked", uri=configured_uri(), experiment_name=name, experiment_id=number, adopt=outer
+            )
         if self._offline:
             return
         try:
@@ -92,7 +98,7 @@ class Courier:
 
     def _wait_after(self, began_s: float) -> None:
         now_s = time.monotonic()
-        self._due_s = now_s + max(_EVERY_S, (now_s - began_s) / _SHARE_OF_TIME)
+        self._due_s = now_s + max(_EVERY_S, (now_s - began_s) / (_SHARE_WHILE_FAILING if self._failing else _SHARE))
 
     def _warn(self, error: Refusal) -> None:
         if not self._failing:

@@ -8,6 +8,7 @@ from dataclasses import asdict, replace
 from typing import Any
 
 from mlflow_bench import __version__
+from mlflow_bench.actions import cluster
 from mlflow_bench.actions.local import all_local, find_local
 from mlflow_bench.actions.run import Outcome, complete, conclude, courier_for
 from mlflow_bench.errors import Refusal
@@ -33,16 +34,18 @@ def resume(reference: str | None, stop: Stop) -> Outcome:
     header = read_header(layout.journal)
     if header is None or "arguments" not in header:
         raise Refusal(f"{layout.folder} is not from `mlflow-bench run`, so it cannot be resumed; `sync` delivers it")
-    plan = _plan_again(header)
+    plan = plan_again(header)
+    if plan.settings.slurm:
+        return cluster.resume(plan, stop, layout)
     with benchmark.started(plan, stop, layout) as context:
         courier = courier_for(context)
         if _is_finished(layout):
             courier.open(resuming=True)
             return conclude(plan, layout, courier)
         before = replay(read_journal(layout.journal))
-        _require_same(_hardware(header["provenance"]), _hardware(machine.facts()), "the hardware")
-        _require_same_packages(plan, before)
-        prepared = _prepare_again(context, before)
+        require_same(hardware(header["provenance"]), hardware(machine.facts()), "the hardware")
+        require_same_packages(plan, before)
+        prepared = prepare_again(context, before)
         courier.open(resuming=True)
         for stale in (layout.result, layout.report):
             stale.unlink(missing_ok=True)
@@ -69,13 +72,13 @@ def _changed(what: str, detail: str) -> Refusal:
     return Refusal(f"cannot resume: {what} changed ({detail}); undo that, or start a new benchmark")
 
 
-def _require_same(then: dict[str, Any], now: dict[str, Any], what: str) -> None:
+def require_same(then: dict[str, Any], now: dict[str, Any], what: str) -> None:
     for name in then | now:
         if spell(then.get(name)) != spell(now.get(name)):
             raise _changed(what, f"{name} was {spell(then.get(name))}, and is {spell(now.get(name))}")
 
 
-def _plan_again(header: dict[str, Any]) -> Plan:
+def plan_again(header: dict[str, Any]) -> Plan:
     """From the same arguments in the same folder, so that a changed suite or default shows."""
     if any(MASK in each for each in header["arguments"]):
         raise Refusal("cannot resume: the command held a secret, which was not kept; start a new benchmark")
@@ -86,11 +89,11 @@ def _plan_again(header: dict[str, Any]) -> Plan:
             f"cannot resume: {header['folder']}, where it was started: {error.strerror}; restore it"
         ) from None
     plan = plan_from_arguments(header["arguments"])
-    _require_same({"mlflow-bench": header["provenance"]["version"]}, {"mlflow-bench": __version__}, "the code")
+    require_same({"mlflow-bench": header["provenance"]["version"]}, {"mlflow-bench": __version__}, "the code")
     if git.code_digest(plan.workload.file) != header["code_digest"]:
         raise _changed("the code", f"{plan.workload.file}, or its repository")
-    _require_same(header["settings"], redact_all(asdict(plan.settings)), "a setting")
-    _require_same(_parameters(header["cases"]), _parameters(redact_all([asdict(c) for c in plan.cases])), "a parameter")
+    require_same(header["settings"], redact_all(asdict(plan.settings)), "a setting")
+    require_same(_parameters(header["cases"]), _parameters(redact_all([asdict(c) for c in plan.cases])), "a parameter")
     return plan
 
 
@@ -99,17 +102,17 @@ def _parameters(cases: list[dict[str, Any]]) -> dict[str, Any]:
         f"{name} of variant {variant['id']} ({variant['name']})": value
         for case in cases
         for variant in case["variants"]
-        for name, value in (variant["params"] | variant["settings"]).items()
+        for name, value in (variant["params"] | variant["settings"] | {"commit": variant["commit"]}).items()
     }
 
 
-def _hardware(facts: dict[str, str]) -> dict[str, str]:
+def hardware(facts: dict[str, str]) -> dict[str, str]:
     """Its kind: another machine of the same kind will do."""
     cards = sorted(value for name, value in facts.items() if name.startswith("accelerator.") and name.endswith(".name"))
     return {"cpu": facts["cpu"], "cpu_count": facts["cpu_count"], "accelerators": ", ".join(cards) or "none"}
 
 
-def _require_same_packages(plan: Plan, before: Result) -> None:
+def require_same_packages(plan: Plan, before: Result) -> None:
     planned = [variant for case in plan.cases for variant in case.variants]
     then = {
         p.settings.python or sys.executable: v.packages
@@ -120,10 +123,10 @@ def _require_same_packages(plan: Plan, before: Result) -> None:
         with Inspector(python) as inspector:
             now = inspector.packages()
         shared = packages.keys() & now.keys()
-        _require_same({name: packages[name] for name in shared}, {name: now[name] for name in shared}, "a package")
+        require_same({name: packages[name] for name in shared}, {name: now[name] for name in shared}, "a package")
 
 
-def _prepare_again(context: Context, before: Result) -> dict[int, dict[str, Any]]:
+def prepare_again(context: Context, before: Result) -> dict[int, dict[str, Any]]:
     """What was prepared is gone. It must come out the same, and until it has, the journal is left alone."""
     if not any(variant.rounds for variant in before.variants):
         return prepare(context)
@@ -132,8 +135,8 @@ def _prepare_again(context: Context, before: Result) -> dict[int, dict[str, Any]
     for event in read_journal(context.scratch / "prepared.jsonl"):
         then = before.variants[event["variant"]].provenance if event["event"] == "facts" else {}
         for name in {"model_revision", "data_digest"} & then.keys() & event.get("facts", {}).keys():
-            _require_same({name: then[name]}, {name: event["facts"][name]}, "the model or the data")
-    for number, variant in enumerate(before.variants):
-        if variant.status == "interrupted" and number not in prepared:
+            require_same({name: then[name]}, {name: event["facts"][name]}, "the model or the data")
+    for number in (each.id for case in context.plan.cases for each in case.variants):
+        if (variant := before.variants[number]).status == "interrupted" and number not in prepared:
             raise _changed("the environment", f"{variant.title} can no longer be prepared")
     return prepared

@@ -36,6 +36,10 @@ class Outcome:
 
 
 def run(plan: Plan, stop: Stop) -> Outcome:
+    if plan.settings.slurm:
+        from mlflow_bench.actions import cluster  # It builds on this module.
+
+        return cluster.run(plan, stop)
     with benchmark.started(plan, stop, benchmark.new_layout()) as context:
         courier = courier_for(context)
         try:

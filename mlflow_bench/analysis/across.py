@@ -13,7 +13,7 @@ from mlflow_bench.results.model import Comparison, Comparisons, Difference, Resu
 _NOT_WORTH_SHOWING = ("command", "schedule_reason", "python_executable")
 _DRIFT = (
     "a gate between two separate benchmarks cannot tell a change from the machine's drift. Two better ways: run both "
-    "sides as variants of one benchmark, or gate against earlier runs with --gate-history"
+    "sides as variants of one benchmark (--vary git_ref=main,HEAD), or gate against earlier runs with --gate-history"
 )
 
 

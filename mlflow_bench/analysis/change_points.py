@@ -38,9 +38,14 @@ def change_points(values: Sequence[float], margin: float) -> list[int]:
 
 
 def _doubt(before: list[float], after: list[float], margin: float) -> float:
-    """The p-value of a pooled t-test, or 1 for a shift within the margin."""
+    """The p-value of a pooled t-test, or 1 for a shift within the margin.
+
+    Each level gives up the run that speaks most for the shift, so that one stray run makes no level.
+    """
+    before, after = sorted((sorted(before), sorted(after)), key=fmean)
+    before, after = before[1:], after[:-1]
     means = fmean(before), fmean(after)
-    shift = abs(means[1] - means[0])
+    shift = means[1] - means[0]
     if shift <= math.log1p(margin):
         return 1.0
     freedom = len(before) + len(after) - 2

@@ -13,14 +13,7 @@ from mlflow_bench.cli import compare, doctor, export, history, importing, listin
 from mlflow_bench.cli.status import BAD_INPUT, INTERRUPTED
 from mlflow_bench.errors import Refusal
 from mlflow_bench.redaction import redact
-
-_MLFLOW_DEFAULTS = {
-    # MLflow's retries take minutes, and may create a run twice. A delivery is safe to repeat as a whole.
-    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0",
-    "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
-    "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false",
-    "MLFLOW_LOGGING_LEVEL": "ERROR",
-}
+from mlflow_bench.tracking.store import MLFLOW_DEFAULTS
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})
@@ -38,7 +31,7 @@ for _module in (run, listing, doctor, compare, history, report, importing, expor
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    for name, value in _MLFLOW_DEFAULTS.items():
+    for name, value in MLFLOW_DEFAULTS.items():
         os.environ.setdefault(name, value)
     try:
         status = commands.main(arguments, prog_name="mlflow-bench", standalone_mode=False)

@@ -25,7 +25,9 @@ def check_settings(plan: Plan) -> None:
         raise Refusal(
             f"node_rank={settings.node_rank} needs more nodes than nnodes={settings.nnodes}; it counts from 0"
         )
-    if settings.nnodes > 1 and not settings.master_addr:
+    if settings.slurm and (settings.node_rank or settings.master_addr):
+        raise Refusal("with slurm, each job finds its own nodes; leave out node_rank and master_addr")
+    if settings.nnodes > 1 and not (settings.master_addr or settings.slurm):
         raise Refusal("several nodes need master_addr, the address of node 0")
     _check_gate(plan)
     if settings.output:

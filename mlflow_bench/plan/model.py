@@ -20,6 +20,7 @@ class TrialSettings:
     threads: int = param(0, "CPU threads per rank; 0 is the framework's default", minimum=0, maximum=4096)
     nproc: int = param(1, "ranks on this node, under torchrun", minimum=1, maximum=256)
     python: str | None = param(None, "the interpreter of a trial; by default this one", fingerprint=False)
+    git_ref: str | None = param(None, "the commit of your code; by default the working tree", fingerprint=False)
 
 
 @dataclass(frozen=True)
@@ -36,11 +37,13 @@ class Settings:
     gate: str | None = param(None, "exit 3 if confidently worse, as step_ms:5%,peak_memory_mib:2%")
     gate_inconclusive: bool = param(False, "a gate also fails when it cannot rule a regression out")
     gate_history: int = param(0, "also gate against this many earlier comparable runs", minimum=0, maximum=1000)
+    profile: bool = param(False, "add a trial of each variant under a profiler, apart from the timings")
     output: str | None = param(None, "also write the result file here (a file or a folder)")
     run_name: str | None = param(None, "the name of the parent run")
     offline: bool = param(False, "contact no MLflow store; `mlflow-bench sync` delivers the result later")
     exclusive: bool = param(True, "wait while another benchmark uses this machine's CPU or the same GPU")
-    nnodes: int = param(1, "nodes; run the same command on each", minimum=1, maximum=1024)
+    slurm: str | None = param(None, "run each case as a Slurm job, with the options in this JSON file")
+    nnodes: int = param(1, "nodes; without slurm, run the same command on each", minimum=1, maximum=1024)
     node_rank: int = param(0, "this node's place; node 0 logs the result", minimum=0)
     master_addr: str | None = param(None, "the address of node 0")
     master_port: int = param(29500, "torchrun's port on node 0; the next one is used too", minimum=1024, maximum=65534)
@@ -85,12 +88,22 @@ class WorkloadSpec:
 
 
 @dataclass(frozen=True)
+class Commit:
+    repository: str
+    id: str
+
+
+@dataclass(frozen=True)
 class VariantPlan:
+    """`chosen` names the params that are not just the config's defaults. `commit` is what `git_ref` means."""
+
     id: int
     name: str
     named: bool
     params: dict[str, Any]
     settings: TrialSettings
+    chosen: tuple[str, ...] = ()
+    commit: Commit | None = None
 
 
 @dataclass(frozen=True)

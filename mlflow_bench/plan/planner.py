@@ -5,13 +5,15 @@ import shlex
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import cache, partial
+from itertools import count
 from pathlib import Path
 from typing import Any
 
 from mlflow_bench import redaction
 from mlflow_bench.errors import Refusal
 from mlflow_bench.keys import spell
-from mlflow_bench.plan import checks, targets, values
+from mlflow_bench.plan import checks, commits, targets, values
 from mlflow_bench.plan.expansion import Overrides, check_size, last, make_cases, make_variants, read_axes
 from mlflow_bench.plan.inspector import ImportFailure, Inspector, find_interpreter
 from mlflow_bench.plan.model import CasePlan, Plan, Settings, TrialSettings, VariantPlan, WorkloadSpec
@@ -97,13 +99,14 @@ def _translate(inspector: Inspector, target: str, words: Vocabulary, options: Op
 
 
 def _assemble(workload: WorkloadSpec, words: Vocabulary, layers: list[Options], arguments: tuple[str, ...]) -> Plan:
-    base = {
+    defaults = {
         name: values.coerce(each, from_code(each.default, f"{workload.name}'s defaults"))
         if each.default is not None and (each.kind != "str" or each.many)
         else each.default
         for name, each in words.per_trial.items()
         if not each.required
     }
+    base: dict[str, Any] = {}
     whole: dict[str, Any] = {}
     for layer in layers:
         for name, given in layer.items():
@@ -118,26 +121,24 @@ def _assemble(workload: WorkloadSpec, words: Vocabulary, layers: list[Options], 
     cases = make_cases(workload, words, layers, vary)
     variants = make_variants(workload, words, layers, vary)
     check_size(len(cases) * len(variants))
+    numbers, find_commit = count(), cache(partial(commits.find_commit, workload))
     planned = []
-    for position, case in enumerate(cases):
-        each_variant = tuple(
-            _variant(
-                workload,
-                position * len(variants) + index,
-                variant.name,
-                variant.named,
-                base | case.values | variant.values,
-            )
-            for index, variant in enumerate(variants)
-        )
-        planned.append(CasePlan(case.name, case.values, each_variant))
+    for case in cases:
+        own = [_variant(workload, next(numbers), each, defaults, base | case.values | each.values) for each in variants]
+        own = [replace(v, commit=find_commit(v.settings.git_ref)) if v.settings.git_ref else v for v in own]
+        planned.append(CasePlan(case.name, case.values, tuple(own)))
     settings = Settings(**whole)
     warnings = _without_effect(workload, layers[-1], cases, variants) + _secrets(planned)
+    if commit := next((v.commit for case in planned for v in case.variants if v.commit), None):
+        warnings += commits.uncommitted(commit)
     margin = values.percentage(settings.margin, "margin")
     return Plan(workload, tuple(planned), settings, margin, values.gates(settings.gate), arguments, warnings)
 
 
-def _variant(workload: WorkloadSpec, number: int, name: str, named: bool, chosen: dict[str, Any]) -> VariantPlan:
+def _variant(
+    workload: WorkloadSpec, number: int, variant: Overrides, defaults: dict[str, Any], overrides: dict[str, Any]
+) -> VariantPlan:
+    chosen = defaults | overrides
     if missing := [each for each in workload.parameters if each not in chosen]:
         raise Refusal(f"{workload.name} has no default for {missing[0]}; give --{missing[0]} VALUE")
     settings = TrialSettings(**{each: chosen[each] for each in TRIAL_SETTINGS})
@@ -146,7 +147,10 @@ def _variant(workload: WorkloadSpec, number: int, name: str, named: bool, chosen
         raise Refusal(f"device cannot be {settings.device!r}; choose from auto, cpu, gpu, cuda, cuda:N, mps")
     if settings.python:
         settings = replace(settings, python=find_interpreter(settings.python))
-    return VariantPlan(number, name, named, {each: chosen[each] for each in workload.parameters}, settings)
+    params = {each: chosen[each] for each in workload.parameters}
+    return VariantPlan(
+        number, variant.name, variant.named, params, settings, tuple(filter(overrides.__contains__, params))
+    )
 
 
 def _without_effect(

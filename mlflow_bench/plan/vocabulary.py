@@ -11,7 +11,7 @@ from mlflow_bench.worker.schema import describe_fields
 TRIAL_SETTINGS = {each["name"]: Parameter(**each) for each in describe_fields(TrialSettings)}
 SETTINGS = {each["name"]: Parameter(**each) for each in describe_fields(Settings)}
 STRUCTURE = ("variants", "vary", "matrix", "cases")
-_RESERVED = {*TRIAL_SETTINGS, *SETTINGS, *STRUCTURE, "workload", "git_ref"}
+_RESERVED = {*TRIAL_SETTINGS, *SETTINGS, *STRUCTURE, "workload"}
 _TORCHRUN_SPELLINGS = {"nproc_per_node": "nproc"}
 
 

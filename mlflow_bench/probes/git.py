@@ -15,18 +15,18 @@ def facts(file: str) -> dict[str, str]:
         # A virtual environment often lies inside a repository that has nothing to do with it.
         if folder.name in ("site-packages", "dist-packages"):
             return _installed_from(folder, path.relative_to(folder))
-    commit = _git(path.parent, "rev-parse", "HEAD")
-    changes = _git(path.parent, "status", "--porcelain", "--untracked-files=all")
+    commit = git(path.parent, "rev-parse", "HEAD")
+    changes = git(path.parent, "status", "--porcelain", "--untracked-files=all")
     if not commit or changes is None:
         return {}
-    tracked = _git(path.parent, "ls-files", "--error-unmatch", "--", f":(literal){path.name}")
+    tracked = git(path.parent, "ls-files", "--error-unmatch", "--", f":(literal){path.name}")
     # Untracked results and logs change nothing that runs; untracked code may.
     dirty = not tracked or any(not line.startswith("??") or line.endswith(".py") for line in changes.splitlines())
     found = {
         "git_commit": commit,
         "git_dirty": str(dirty).lower(),
-        "git_branch": _git(path.parent, "branch", "--show-current"),
-        "git_remote": _git(path.parent, "remote", "get-url", "origin"),
+        "git_branch": git(path.parent, "branch", "--show-current"),
+        "git_remote": git(path.parent, "remote", "get-url", "origin"),
     }
     return {name: value for name, value in found.items() if value}
 
@@ -36,14 +36,14 @@ def code_digest(file: str) -> str:
     path = Path(file).resolve()
     digest = hashlib.sha256()
     if commit := facts(file).get("git_commit"):
-        digest.update(f"{commit}{_git(path.parent, 'diff', '--no-ext-diff', 'HEAD')}".encode())
+        digest.update(f"{commit}{git(path.parent, 'diff', '--no-ext-diff', 'HEAD')}".encode())
     for each in [path] if commit else sorted({path, *path.parent.glob("*.py")}):
         with suppress(OSError):
             digest.update(each.read_bytes())
     return digest.hexdigest()[:16]
 
 
-def _git(folder: Path, *arguments: str) -> str | None:
+def git(folder: Path, *arguments: str) -> str | None:
     try:
         command = ["git", "--no-optional-locks", *arguments]
         done = subprocess.run(command, cwd=folder, capture_output=True, errors="replace", timeout=30, check=True)

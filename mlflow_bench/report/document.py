@@ -5,7 +5,9 @@ from dataclasses import dataclass
 from itertools import groupby
 
 from mlflow_bench.report import figures
-from mlflow_bench.results.model import Comparison, GateCheck, Result
+from mlflow_bench.results.model import Comparison, GateCheck, Result, VariantResult
+
+_OPERATORS_SHOWN = 10
 
 
 @dataclass(frozen=True)
@@ -77,6 +79,33 @@ def case_blocks(result: Result, label: str, *, everything: bool = False) -> list
         names = dict.fromkeys(name for metrics in alone.values() for name in metrics)
         rows = [[name, *(figures.number(metrics.get(name)) for metrics in alone.values())] for name in names]
         blocks.append(Table(["metric", *alone], rows, range(1, len(alone) + 1)))
+    return blocks + _operator_blocks(variants)
+
+
+def _operator_blocks(variants: Sequence[VariantResult]) -> list[Block]:
+    """What changed most against the baseline under the profiler, or what takes longest in a variant alone."""
+    profiled = [each for each in variants if each.operators_clock]
+    blocks: list[Block] = []
+    for variant in profiled:
+        baseline = profiled[0]
+        ours, theirs = baseline.operators_ms, variant.operators_ms
+        if variant is not baseline and variant.operators_clock == baseline.operators_clock:
+            changes = {name: theirs.get(name, 0.0) - ours.get(name, 0.0) for name in ours | theirs}
+            names = sorted(changes, key=lambda name: -abs(changes[name]))[:_OPERATORS_SHOWN]
+            header = ["changed most", baseline.name, variant.name, "delta"]
+            rows = [
+                [n[:80], *(f"{side[n]:.3f}" if n in side else "" for side in (ours, theirs)), f"{changes[n]:+.3f}"]
+                for n in names
+            ]
+        elif sum(each.operators_clock == variant.operators_clock for each in profiled) == 1 or variant is not baseline:
+            header, rows = (
+                ["longest", variant.name],
+                [[n[:80], f"{ms:.3f}"] for n, ms in theirs.items()][:_OPERATORS_SHOWN],
+            )
+        else:
+            continue
+        caption = f"Under the profiler (one trial, so no verdict): {variant.operators_clock}, in ms per step"
+        blocks += [Line(caption), Table(header, rows, range(1, len(header)))]
     return blocks
 
 

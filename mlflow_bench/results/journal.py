@@ -5,6 +5,7 @@ import json
 import mmap
 import os
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -57,6 +58,8 @@ class Journal:
             raise self._unwritable(error) from None
 
     def close(self) -> None:
+        with suppress(OSError):  # A forked child shares the lock, and would keep it.
+            fcntl.flock(self._file, fcntl.LOCK_UN)
         os.close(self._file)
 
     def _drop_torn_line(self) -> None:

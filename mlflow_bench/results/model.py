@@ -52,7 +52,10 @@ class Round(_Model):
 
 
 class VariantResult(_Model):
-    """One variant of one case. `identity` is what the fingerprint hashes."""
+    """One variant of one case. `identity` is what the fingerprint hashes.
+
+    `operators_ms` are times per step from the profiler's trial, and `operators_clock` says of what.
+    """
 
     name: str
     case: dict[str, Any] = {}
@@ -72,6 +75,8 @@ class VariantResult(_Model):
     packages: dict[str, str] = {}
     warnings: list[str] = []
     tables: dict[str, list[dict[str, Any]]] = {}
+    operators_clock: str | None = None
+    operators_ms: dict[str, float] = {}
     rounds: list[Round] = []
 
     @property

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from mlflow_bench.keys import is_energy, spell
+from mlflow_bench.results.jobs import job_reason, on_nodes
 from mlflow_bench.results.model import Result, Round, Status, VariantResult
 from mlflow_bench.results.summary import fingerprint, summarize
 from mlflow_bench.results.trial import Notes, TrialRecord
@@ -50,6 +51,8 @@ def replay(events: Iterable[dict[str, Any]]) -> Result:
     if status == "finished" and any(each.status == "failed" for each in variants):
         status = "failed"
     nodes = {f"node.{each['node']}.{k}": v for each in whole.events["node"] for k, v in each["facts"].items()}
+    if header["settings"].get("slurm"):
+        header = on_nodes(header, notes.values())
     return Result(
         id=header["id"],
         run_id=tracked.get("run_id"),
@@ -71,14 +74,21 @@ def _variant(
 ) -> VariantResult:
     settings = header["settings"]
     world_size = notes.first("ranks").get("count") or planned["settings"]["nproc"] * settings["nnodes"]
-    rounds = [trial.to_round(world_size, settings["watts_per_core"]) for trial in trials]
+    profiled = next((each for each in trials if each.first("trial")["round"] == settings["rounds"]), TrialRecord())
+    trials = [each for each in trials if each is not profiled]
+    warnings = [event["message"] for source in (notes, *trials) for event in source.events["warning"]]
+    if reason := profiled.first("trial_end").get("reason"):
+        warnings.append(f"there is no profile: {reason}")
+    rounds = [
+        trial.to_round(world_size, settings["watts_per_core"], notes.merged("values", "values")) for trial in trials
+    ]
     finished = [trial for trial in trials if trial.status == "finished"]
     sources: list[Notes] = [notes, *(finished or trials)[:1]]
 
     def merged(kind: str, key: str) -> dict[str, Any]:
         return {name: value for source in sources for name, value in source.merged(kind, key).items()}
 
-    provenance = merged("environment", "facts") | merged("facts", "facts")
+    provenance = merged("machine", "facts") | merged("environment", "facts") | merged("facts", "facts")
     params = planned["params"] | planned["settings"] | {name: settings[name] for name in _LOGGED_SETTINGS}
     for event in notes.events["schedule"]:
         params["schedule"], provenance["schedule_reason"] = event["schedule"], event["reason"]
@@ -118,7 +128,9 @@ def _variant(
         no_energy_reason=no_energy_reason,
         provenance=provenance,
         packages=merged("environment", "packages"),
-        warnings=list({event["message"]: None for source in (notes, *trials) for event in source.events["warning"]}),
+        warnings=list(dict.fromkeys(warnings)),
+        operators_clock=profiled.first("operators").get("clock"),
+        operators_ms=profiled.first("operators").get("times_ms", {}),
         tables={
             event["name"]: event["rows"] for source in sources for event in source.events["table"] if not event["rank"]
         },
@@ -137,7 +149,8 @@ def _status(notes: Notes, rounds: list[Round], wanted: int) -> tuple[Status, str
         if each.status in ("failed", "skipped"):
             return each.status, each.reason
     done = sum(each.status == "finished" for each in rounds)
-    return ("finished", None) if done == wanted else ("interrupted", f"stopped after {done} of {wanted} rounds")
+    stopped = ": ".join(filter(None, [f"stopped after {done} of {wanted} rounds", job_reason(notes)]))
+    return ("finished", None) if done == wanted else ("interrupted", stopped)
 
 
 def _energy(finished: list[TrialRecord]) -> tuple[str | None, str | None]:

@@ -43,7 +43,8 @@ class TrialRecord(Notes):
         """A `Status`, or `discarded` for a trial that was begun in lockstep and repeated alone."""
         return self.first("trial_end").get("status", "interrupted")
 
-    def to_round(self, world_size: int, watts_per_core: float | None) -> Round:
+    def to_round(self, world_size: int, watts_per_core: float | None, prepared: dict[str, float]) -> Round:
+        """`prepared` are the values that were recorded before any trial."""
         columns, warmup = self.steps.columns(world_size), self.steps.columns(world_size, warmup=True)
         steps_at = present(columns.pop("_at", []))
         losses = present(warmup.get("loss", []) + columns.get("loss", []))
@@ -54,8 +55,8 @@ class TrialRecord(Notes):
             metrics |= self._cpu(columns, watts_per_core) | self._memory(world_size) | self._energy(metrics)
             if warmup:
                 metrics["warmup_s"] = sum(present(warmup["time_ms"])) / 1000
-            if "tflops_per_s" in metrics and metrics.get("peak_tflops"):
-                metrics["mfu"] = metrics["tflops_per_s"] / (metrics["peak_tflops"] * world_size)
+            if "tflops_per_s" in metrics and (peak := (prepared | metrics).get("peak_tflops")):
+                metrics["mfu"] = metrics["tflops_per_s"] / (peak * world_size)
             if losses and math.isfinite(losses[-1]):
                 metrics["final_loss"] = losses[-1]
         if losses:

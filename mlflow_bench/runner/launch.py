@@ -10,7 +10,7 @@ from mlflow_bench.link import BOOT
 from mlflow_bench.plan.model import Settings, TrialSettings
 
 _THREADS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "VECLIB_MAXIMUM_THREADS")
-_OURS = ("MLFLOW_RUN_ID", "MLFLOW_BENCH_PARENT", "MLFLOW_BENCH_PYTHON", "MLFLOW_BENCH_CWD")
+_OURS = ("MLFLOW_RUN_ID", "MLFLOW_BENCH_PARENT", "MLFLOW_BENCH_PYTHON", "MLFLOW_BENCH_CWD", "MLFLOW_BENCH_CHECKOUT")
 
 
 def command(trial: TrialSettings, whole: Settings, folder: Path, world_size: int) -> list[str]:

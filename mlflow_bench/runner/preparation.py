@@ -1,6 +1,5 @@
 """Running a workload's `prepare` hook for every case, before any trial."""
 
-from dataclasses import replace
 from typing import Any
 
 from mlflow_bench.errors import Refusal
@@ -18,19 +17,25 @@ def prepare(context: Context) -> dict[int, dict[str, Any]]:
     prepared: dict[int, dict[str, Any]] = {each.id: {} for each in variants}
     if not plan.workload.prepares:
         return prepared
+    names = {each.id: each.name for each in variants}
     skips = {}
-    for python in dict.fromkeys(each.settings.python for each in variants):
-        cases = {i: [v for v in case.variants if v.settings.python == python] for i, case in enumerate(plan.cases)}
+    for place in dict.fromkeys(map(_place, variants)):
+        cases = {index: [v for v in case.variants if _place(v) == place] for index, case in enumerate(plan.cases)}
         for event in _under_one_interpreter(context, {index: own for index, own in cases.items() if own}):
             if event["event"] == "share" and event["variant"] in prepared:
                 prepared[event["variant"]] |= event["values"]
             elif event["event"] in ("skip", "finish", "unprepared"):
                 prepared.pop(event["variant"], None)
                 if event["event"] == "skip":
-                    skips[event["variant"]] = f"{variants[event['variant']].name}: {event['reason']}"
+                    skips[event["variant"]] = f"{names[event['variant']]}: {event['reason']}"
     if len(skips) == len(variants):
         raise Refusal("no variant can run here. " + "; ".join(dict.fromkeys(skips.values())))
     return prepared
+
+
+def _place(variant: VariantPlan) -> object:
+    """Variants that one worker can prepare."""
+    return variant.settings.python, variant.commit
 
 
 def _under_one_interpreter(context: Context, cases: dict[int, list[VariantPlan]]) -> list[dict[str, Any]]:
@@ -75,9 +80,7 @@ def _run_worker(context: Context, cases: dict[int, list[VariantPlan]]) -> Worker
     ]
     job = {"kind": "prepare", "stamp": {}, "world_size": 1, "cache": str(cache), "cases": listed}
     context.progress.say(f"preparing {context.plan.workload.name}")
-    worker = WorkerProcess(
-        context, replace(first.settings, threads=0), job, context.layout.preparation_output(first.id)
-    )
+    worker = WorkerProcess(context, first, job, context.layout.preparation_output(first.id))
     try:
         worker.advance(lambda: None)
     finally:

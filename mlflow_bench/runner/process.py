@@ -15,10 +15,10 @@ import psutil
 
 from mlflow_bench.errors import Refusal
 from mlflow_bench.link import Link
-from mlflow_bench.plan.model import TrialSettings
+from mlflow_bench.plan.model import VariantPlan
 from mlflow_bench.probes.tree import descendants
 from mlflow_bench.redaction import redact
-from mlflow_bench.runner import diagnosis, guardian, launch
+from mlflow_bench.runner import checkouts, diagnosis, guardian, launch
 from mlflow_bench.runner.context import Context
 from mlflow_bench.runner.diagnosis import Ending
 from mlflow_bench.worker.channel import STEP_PREFIX
@@ -31,8 +31,9 @@ _KEPT_OUTPUT_BYTES = 4 * 2**20
 
 
 class WorkerProcess:
-    def __init__(self, context: Context, settings: TrialSettings, job: dict[str, Any], output: Path) -> None:
-        whole = context.plan.settings
+    def __init__(self, context: Context, variant: VariantPlan, job: dict[str, Any], output: Path) -> None:
+        whole, settings = context.plan.settings, variant.settings
+        env = checkouts.environment_for(variant.commit, context.scratch)
         self._context = context
         self._output = output
         self._world_size: int = job["world_size"]
@@ -57,7 +58,7 @@ class WorkerProcess:
             with (self.link.folder / "output").open("ab") as file:
                 self._process = subprocess.Popen(
                     launch.command(settings, whole, self.link.folder, self._world_size),
-                    env=launch.environment(settings, whole, self._world_size) | {guardian.MARK: self._mark},
+                    env=launch.environment(settings, whole, self._world_size) | env | {guardian.MARK: self._mark},
                     stdin=subprocess.DEVNULL,
                     stdout=file,
                     stderr=file,

@@ -22,7 +22,8 @@ class Progress:
     """Draws only when the runner calls it: a thread of its own would run during timed steps."""
 
     def __init__(self, plan: Plan) -> None:
-        self._rounds = plan.settings.rounds
+        self._measured_rounds = plan.settings.rounds
+        self._rounds = plan.settings.rounds + plan.settings.profile
         self._names = {v.id: ", ".join(filter(None, [c.label, v.name])) for c in plan.cases for v in c.variants}
         self._rounds_left = dict.fromkeys(self._names, self._rounds)
         self._steps_share: dict[int, float] = {}
@@ -72,12 +73,13 @@ class Progress:
         self._shown_s = now_s = time.monotonic()
         under_way = sum(self._steps_share.values())
         total = self._done + sum(self._rounds_left.values())
-        line = f"round {round + 1}/{self._rounds}  {self._names[variant.id]}: {doing}"
+        which = f"round {round + 1}/{self._measured_rounds}" if round < self._measured_rounds else "profile"
+        line = f"{which}  {self._names[variant.id]}: {doing}"
         if self._done:
             pace_s = (self._estimated_s - self._start_s) / self._done
             left_s = (total - self._done) * pace_s - (now_s - self._estimated_s)
             line += f"  (about {_duration(max(left_s, 1))} left)"
-        elif under_way > 0.2:
+        elif under_way > 0.5:
             line += f"  (about {_duration((now_s - self._start_s) * (total / under_way - 1))} left)"
         if self._live is None:
             self.say(line)

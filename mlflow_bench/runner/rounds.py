@@ -53,13 +53,16 @@ class Rounds:
             return
         first = self._earlier.rounds_done.get(ids[0], 0)
         schedule = self._earlier.schedules[ids[0]] if first else self._choose_schedule(variants)
-        for round in range(first, context.plan.settings.rounds):
+        whole = context.plan.settings
+        for round in range(first, whole.rounds + whole.profile):
             if self._dropped.issuperset(ids):
                 break
             self._between_rounds()
             self._concluded = []
             before = read_host()
-            if schedule == "auto":
+            if round == whole.rounds:
+                self._sequential(variants, round)
+            elif schedule == "auto":
                 schedule = self._try_lockstep(variants)
             elif schedule == "lockstep":
                 with self._ending_open_trials():
@@ -67,7 +70,7 @@ class Rounds:
             else:
                 self._sequential(variants, round)
             # A killed worker's CPU time is not counted as ours, and would pass for another program's.
-            if self._dropped.isdisjoint(ids):
+            if self._dropped.isdisjoint(ids) and round < whole.rounds:
                 for message in disturbances(before, read_host(), psutil.cpu_count() or 1):
                     context.journal.append("warning", variants=ids, message=message)
             context.journal.append("round_end", variants=ids, round=round, trials=self._concluded)

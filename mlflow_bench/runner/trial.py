@@ -3,6 +3,7 @@
 import socket
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from mlflow_bench.plan.model import VariantPlan
@@ -10,6 +11,8 @@ from mlflow_bench.runner.context import Context
 from mlflow_bench.runner.diagnosis import Ending
 from mlflow_bench.runner.monitor import Monitor
 from mlflow_bench.runner.process import WorkerProcess
+
+_PROFILED_STEPS = 5
 
 
 def _nothing() -> None:
@@ -33,6 +36,12 @@ class TrialRun:
         self._lockstep = False
         self._closed = False
         whole = context.plan.settings
+        # The profiler's trial is one more round, which no figure comes from.
+        self._profiled = round == whole.rounds
+        if self._profiled:
+            variant = replace(
+                variant, settings=replace(variant.settings, steps=min(variant.settings.steps, _PROFILED_STEPS))
+            )
         job = context.variant_job(variant) | {
             "kind": "trial",
             "stamp": {"trial": number},
@@ -40,13 +49,18 @@ class TrialRun:
             "round": round,
             "prepared": prepared,
             "folder": str(context.case_folder(variant)),
-            "artifacts": str(context.layout.artifacts(variant.id) / f"round-{round}"),
+            "artifacts": str(
+                context.layout.artifacts(variant.id) / ("profile" if self._profiled else f"round-{round}")
+            ),
+            "profile": self._profiled,
         }
         if whole.node_rank == 0:
             host = socket.gethostname()
             context.journal.append("trial", trial=number, variant=variant.id, round=round, host=host, at=time.time())
-        self._worker = WorkerProcess(context, variant.settings, job, context.layout.output(variant.id, round))
-        self._monitor = Monitor(context.journal.append, context.sensors, whole.node_rank, number, self._worker.link.pids)
+        self._worker = WorkerProcess(context, variant, job, context.layout.output(variant.id, round))
+        self._monitor = Monitor(
+            context.journal.append, context.sensors, whole.node_rank, number, self._worker.link.pids
+        )
 
     @property
     def ending(self) -> Ending | None:
@@ -93,7 +107,9 @@ class TrialRun:
             return {"lockstep": lockstep}
         if self.waiting_for == "measured":
             sampled = self._monitor.end_measuring(self.questions) and not self._lockstep
-            window_s = self._context.plan.settings.energy_window if self._monitor.has_sensor else 0
+            window_s = (
+                self._context.plan.settings.energy_window if self._monitor.has_sensor and not self._profiled else 0
+            )
             return {"sampled": sampled, "energy_window_s": window_s}
         return {}
 

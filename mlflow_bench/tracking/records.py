@@ -3,12 +3,11 @@
 import math
 from collections.abc import Iterator
 
-from mlflow_bench.keys import lower_is_better, spell
+from mlflow_bench.keys import TAGGED_PACKAGES, lower_is_better, spell
 from mlflow_bench.report import document, markdown
 from mlflow_bench.results.model import Result, Round, VariantResult
 
 Point = tuple[str, float, int, int]
-_TAGGED_PACKAGES = ("torch", "transformers", "mlx", "mlx-lm", "tensorrt-llm", "speculators", "flash-attn", "numpy")
 _LONGEST_TAG = 5000
 _LONGEST_PARAM = 6000
 RUN_STATUS = {"finished": "FINISHED", "skipped": "FINISHED", "failed": "FAILED", "interrupted": "KILLED"}
@@ -52,10 +51,13 @@ def variant_tags(result: Result, variant: VariantResult) -> dict[str, str]:
             "energy": variant.energy_source or f"none: {variant.no_energy_reason or 'not measured'}",
             "warnings": "\n".join(variant.warnings),
             "verdict": conclusions[0].overall if conclusions else None,
-            **{f"package.{name}": variant.packages.get(name) for name in _TAGGED_PACKAGES},
+            **{f"package.{name}": variant.packages.get(name) for name in TAGGED_PACKAGES},
         }
     )
-    return _cut(_common_tags(result) | {f"bench.{name}": value for name, value in own.items() if value})
+    commit = (
+        {"mlflow.source.git.commit": variant.provenance["git_commit"]} if "git_commit" in variant.provenance else {}
+    )
+    return _cut(_common_tags(result) | {f"bench.{name}": value for name, value in own.items() if value} | commit)
 
 
 def params(variant: VariantResult) -> dict[str, str]:

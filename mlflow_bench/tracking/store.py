@@ -15,6 +15,14 @@ from mlflow_bench.tracking.errors import NotFound, StoreError, malformed, transl
 from mlflow_bench.tracking.patience import PatientClient
 
 _PAGE = 1000
+# For processes of our own. In a user's process they would change how the user's own logging behaves.
+MLFLOW_DEFAULTS = {
+    # MLflow's retries take minutes, and may create a run twice. A delivery is safe to repeat as a whole.
+    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0",
+    "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
+    "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false",
+    "MLFLOW_LOGGING_LEVEL": "ERROR",
+}
 
 
 @dataclass(frozen=True)
@@ -27,10 +35,11 @@ class Store:
         with translated(doing, self.uri):
             yield
 
-    def experiment_id(self, name: str | None = None, *, create: bool = True) -> str | None:
-        """The one that MLFLOW_EXPERIMENT_NAME or MLFLOW_EXPERIMENT_ID names, or else `name`, or else the default."""
-        number = os.environ.get("MLFLOW_EXPERIMENT_ID")
-        if name := os.environ.get("MLFLOW_EXPERIMENT_NAME") or (None if number else name):
+    def experiment_id(self, name: str | None = None, number: str | None = None, *, create: bool = True) -> str | None:
+        """The one that MLFLOW_EXPERIMENT_NAME or MLFLOW_EXPERIMENT_ID names, or else the given one, or the default."""
+        variables = os.environ.get("MLFLOW_EXPERIMENT_NAME"), os.environ.get("MLFLOW_EXPERIMENT_ID")
+        name, number = variables if any(variables) else (name, number)
+        if name:
             experiment = self.client.get_experiment_by_name(name)
             if experiment is None:
                 if not create:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
+from mlflow_bench.redaction import redact
 from mlflow_bench.results.layout import Layout
 from mlflow_bench.results.model import Result, VariantResult
 from mlflow_bench.tracking import records
@@ -27,6 +28,7 @@ class Destination:
 
     uri: str | None = None
     experiment_name: str | None = None
+    experiment_id: str | None = None
     run_id: str | None = None
     joined: bool = False
 
@@ -138,7 +140,11 @@ class Upload:
         return None
 
     def _create_parent(self, result: Result, destination: Destination, outer: Any) -> Any:
-        experiment_id = outer.info.experiment_id if outer else self.store.experiment_id(destination.experiment_name)
+        # An experiment's id means something only in the store that gave it.
+        meant = destination.experiment_id if destination.uri == redact(self.store.uri) else None
+        experiment_id = (
+            outer.info.experiment_id if outer else self.store.experiment_id(destination.experiment_name, meant)
+        )
         tags = records.opening_tags(result) | ({"mlflow.parentRunId": outer.info.run_id} if outer else {})
         return self._client.create_run(experiment_id, records.milliseconds(result.started_at), tags, _name(result))
 

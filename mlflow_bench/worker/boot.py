@@ -23,6 +23,10 @@ if sys.version_info < (3, 10):  # noqa: UP036
     sys.exit("a trial needs Python 3.10 or newer, and this is " + sys.version.split()[0])
 if "mlflow_bench" not in sys.modules:
     _lend_package()
+if "MLFLOW_BENCH_CHECKOUT" in os.environ:
+    from mlflow_bench.worker import checkout
+
+    checkout.activate()
 
 if __name__ == "__main__":
     from mlflow_bench.worker.jobs import main

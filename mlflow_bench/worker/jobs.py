@@ -13,12 +13,13 @@ from pathlib import Path
 from typing import Any
 
 from mlflow_bench.errors import Refusal
-from mlflow_bench.worker import environment, ranks
+from mlflow_bench.worker import checkout, environment, ranks
 from mlflow_bench.worker.case import Case, Variant
 from mlflow_bench.worker.channel import Channel
 from mlflow_bench.worker.definition import Workload
 from mlflow_bench.worker.loading import load
-from mlflow_bench.worker.schema import build_config, describe
+from mlflow_bench.worker.profiling import ProfilingChannel
+from mlflow_bench.worker.schema import build_config, describe, describe_fields
 from mlflow_bench.worker.trial import Skipped, Trial
 
 _PACKAGE = str(Path(__file__).parent)
@@ -30,7 +31,7 @@ def main(folder: str) -> int:
     faulthandler.enable()
     # When a trial hangs, the runner asks where.
     faulthandler.register(signal.SIGUSR2, Path(folder, f"stack-{rank}").open("w"), all_threads=True)  # noqa: SIM115
-    channel = Channel(folder, rank, job["stamp"])
+    channel = ProfilingChannel(folder, rank, job) if job.get("profile") else Channel(folder, rank, job["stamp"])
     try:
         if job["kind"] == "inspect":
             _answer_questions(channel)
@@ -92,12 +93,27 @@ def _answer(workload: Workload, question: dict[str, Any]) -> Any:
     return None
 
 
+def _params(workload: Workload, variant: dict[str, Any]) -> dict[str, Any]:
+    """At a commit, what the user left alone has that commit's default, which may be the very change."""
+    params: dict[str, Any] = variant["params"]
+    if (commit := checkout.active()) is None:
+        return params
+    defaults = {each["name"]: each["default"] for each in describe_fields(workload.config_type)}
+    if unknown := set(variant["chosen"]) - defaults.keys():
+        raise Refusal(
+            f"the workload has no parameter {min(unknown)!r} in the commit {commit.commit[:10]}; leave it out"
+        )
+    return defaults | {name: params[name] for name in variant["chosen"]}
+
+
 def _prepare(channel: Channel, job: dict[str, Any]) -> None:
     workload = load(job["target"])
     assert workload.prepare is not None
     for case in job["cases"]:
         channel.emit("preparing", case=case["index"])
-        variants = tuple(Variant(channel, each, build_config(workload, each["params"])) for each in case["variants"])
+        variants = tuple(
+            Variant(channel, each, build_config(workload, _params(workload, each))) for each in case["variants"]
+        )
         workload.prepare(Case(variants, Path(case["folder"]), Path(job["cache"])))
 
 
@@ -107,8 +123,16 @@ def _run_trial(channel: Channel, job: dict[str, Any], rank: int, local_rank: int
     workload = load(job["target"])
     trial = Trial(channel, job, rank, local_rank)
     random.seed(trial.seed)
-    workload(build_config(workload, job["params"]), trial)
+    params, commit = _params(workload, job), checkout.active()
+    if commit:
+        trial.effective(**params)
+    workload(build_config(workload, params), trial)
     trial._loop.close()
+    if commit:
+        modules = ", ".join(commit.imported())
+        trial.describe(
+            git_commit=commit.commit, git_dirty="false", git_branch=job["settings"]["git_ref"], git_modules=modules
+        )
     wanted, used = trial.device.partition(":")[0], trial._loop.device.name
     if wanted not in ("auto", used) and not (wanted == "gpu" and used != "cpu"):
         raise Refusal(f"device={trial.device}, but the workload computed on {used}; have it call trial.use_torch()")

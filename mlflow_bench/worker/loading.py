@@ -9,6 +9,7 @@ from pathlib import Path
 from types import ModuleType
 
 from mlflow_bench.errors import Refusal, suggest
+from mlflow_bench.worker import checkout
 from mlflow_bench.worker.definition import Workload
 
 
@@ -39,7 +40,9 @@ def load(target: str) -> Workload:
 def _import_file(path: Path) -> ModuleType:
     """Import a file as `python file.py` would see it: with its neighbours importable."""
     name = path.stem if path.stem not in sys.modules else f"_workload_{path.stem}"
-    spec = importlib.util.spec_from_file_location(name, path)
+    # A benchmark that is newer than the commit still measures that commit's code.
+    theirs = commit.counterpart(path) if (commit := checkout.active()) else None
+    spec = importlib.util.spec_from_file_location(name, theirs if theirs and theirs.is_file() else path)
     if spec is None or spec.loader is None:
         raise Refusal(f"{path} cannot be imported; a workload's file name must end in .py")
     module = importlib.util.module_from_spec(spec)

@@ -5,10 +5,14 @@ import os
 import subprocess
 import sys
 import textwrap
+import time
 from dataclasses import dataclass
 from pathlib import Path
 
+import psutil
+
 ROOT = Path(__file__).parents[2]
+TOY = str(Path(__file__).with_name("toy.py"))
 
 
 @dataclass
@@ -86,3 +90,34 @@ class Bench:
         from mlflow import MlflowClient
 
         return MlflowClient(self.uri)
+
+    def runs(self, role):
+        found = self.client().search_runs(["0"], f"tags.`bench.role` = '{role}'")
+        return {run.info.run_name: run for run in found}
+
+    def series(self, run_id, key):
+        return sorted((point.step, point.value) for point in self.client().get_metric_history(run_id, key))
+
+    def folders(self):
+        return sorted((self.folder / "home" / "benchmarks").iterdir())
+
+    def trace(self):
+        """What the toy workload did, if it was given `--trace trace`: (variant, round, what, pid)."""
+        path = self.folder / "trace"
+        rows = [line.split("|") for line in path.read_text().split("\n")[:-1]] if path.exists() else []
+        return [(variant, int(round), what, int(pid)) for variant, round, what, pid in rows]
+
+
+def wait_for(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "waited in vain"
+        time.sleep(0.02)
+    return value
+
+
+def is_alive(pid):
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False

@@ -1,0 +1,154 @@
+import pytest
+
+from mlflow_bench import Refusal
+from mlflow_bench.analysis.across import compare_results
+from mlflow_bench.analysis.settling import still_warming
+from mlflow_bench.analysis.verdicts import judge
+from mlflow_bench.results.model import Output, Round
+from tests.support.results import result, variant
+
+STEADY = [100, 101, 99, 100]
+
+
+def scaled(*factors):
+    return [value * factor for value, factor in zip(STEADY, factors * (4 // len(factors)), strict=True)]
+
+
+def by_metric(found):
+    return {each.metric: each for each in found.comparisons}
+
+
+@pytest.mark.parametrize(
+    ("metric", "factors", "expected"),
+    [
+        ("step_ms", (0.8, 0.81), "better"),
+        ("step_ms", (1.2, 1.21), "worse"),
+        ("tokens_per_s", (1.2, 1.21), "better"),
+        ("step_ms", (1.01, 1.011), "same"),
+        ("step_ms", (0.9, 1.1), "inconclusive"),
+        ("peak_memory_mib", (0.5,), "better"),
+        ("peak_memory_mib", (1,), "same"),
+    ],
+)
+def test_verdicts(metric, factors, expected):
+    [found] = judge(
+        result(variant("a", **{metric: STEADY}), variant("b", **{metric: scaled(*factors)})), {}
+    ).comparisons
+    assert found.verdict == expected
+    assert found.ratio == pytest.approx((factors[0] * factors[-1]) ** 0.5)
+    assert (found.rounds_needed is not None) == (expected == "inconclusive")
+
+
+def test_one_sentence_covers_time_memory_and_energy():
+    nvml = {"energy_source": "nvml"}
+    a = variant("a", nvml, step_ms=STEADY, peak_memory_mib=STEADY, energy_j_per_step=STEADY)
+    b = variant("b", nvml, step_ms=scaled(1.5), peak_memory_mib=scaled(0.5), energy_j_per_step=STEADY)
+    [conclusion] = judge(result(a, b), {}).conclusions
+    assert conclusion.overall == "mixed"
+    assert conclusion.text == (
+        "Against a, b is better on memory (peak_memory_mib x0.500); worse on time (step_ms x1.500); "
+        "the same on energy (energy_j_per_step x1.000)."
+    )
+
+
+def test_steps_of_different_size_are_judged_per_token():
+    a = variant("a", step_ms=STEADY, tokens=[10] * 4, tokens_per_s=STEADY)
+    b = variant("b", step_ms=scaled(1.6), tokens=[20] * 4, tokens_per_s=scaled(1.25))
+    assert judge(result(a, b), {}).conclusions[0].overall == "better"
+
+
+def test_only_like_sources_are_compared():
+    values = {"peak_memory_mib": STEADY, "peak_rss_mib": STEADY, "energy_j_per_step": STEADY}
+    a = variant("a", {"memory_source": "mlx allocator", "energy_source": "rapl"}, **values)
+    judged = judge(result(a, variant("b", {"energy_source": "nvml"}, **values)), {"peak_memory_mib": 0.02})
+    assert list(by_metric(judged)) == ["peak_rss_mib"]
+    assert "peak_rss_mib" in judged.conclusions[0].text
+    assert [(each.outcome, each.fails) for each in judged.gates] == [("unjudged", True)]
+
+
+def test_an_interrupted_benchmark_gets_no_verdict():
+    stopped = {"status": "interrupted"}
+    [found] = judge(
+        result(variant("a", stopped, step_ms=STEADY), variant("b", stopped, step_ms=scaled(2))), {}
+    ).comparisons
+    assert (found.ratio, found.verdict) == (2, "inconclusive")
+
+
+@pytest.mark.parametrize(
+    ("gate", "factors", "strict", "expected"),
+    [
+        ("step_ms", (1.2, 1.21), False, ("tripped", True)),
+        ("step_ms", (1.03, 1.031), False, ("passed", False)),
+        ("step_ms", (0.5,), True, ("passed", False)),
+        ("step_ms", (0.9, 1.5), False, ("inconclusive", False)),
+        ("step_ms", (0.9, 1.5), True, ("inconclusive", True)),
+        ("tokens_per_s", (0.8, 0.81), False, ("tripped", True)),
+        ("tokens_per_s", (1.2, 1.21), False, ("passed", False)),
+        ("energy_j_per_step", (1,), False, ("unjudged", True)),
+    ],
+)
+def test_gates(gate, factors, strict, expected):
+    a = variant("a", step_ms=STEADY, tokens_per_s=STEADY)
+    b = variant("b", step_ms=scaled(*factors), tokens_per_s=scaled(*factors))
+    [check] = judge(result(a, b, settings={"gate_inconclusive": strict}), {gate: 0.05}).gates
+    assert (check.outcome, check.fails) == expected
+
+
+def test_a_gate_whose_candidate_was_skipped_fails():
+    skipped = variant("b", {"status": "skipped", "rounds": [], "metrics": {}}, step_ms=STEADY)
+    assert [each.fails for each in judge(result(variant("a", step_ms=STEADY), skipped), {"step_ms": 0.05}).gates] == [
+        True
+    ]
+
+
+def test_tokens_give_their_first_difference():
+    def said(name, rows):
+        trial = Round(round=0, status="finished", outputs={"tokens": Output(rows=rows)})
+        return variant(name, {"rounds": [trial]}, step_ms=[1])
+
+    [found] = judge(result(said("a", [[1, 2, 3], [4, 5, 6]]), said("b", [[1, 2, 3], [4, 5, 7]])), {}).agreements
+    assert (found.agree, found.first_difference) == (False, 2)
+    assert found.detail == "tokens differs from position 2 of 3, in 1 of 2 rows"
+
+
+@pytest.mark.parametrize(("second", "warned"), [([14, 13, 12, 10, 10, 10], True), ([10, 10, 11, 10, 10, 10], False)])
+def test_step_times_that_still_fall_in_every_round_are_a_warning(second, warned):
+    series = ([15, 13, 11, 10, 10, 10], second)
+    rounds = [Round(round=n, status="finished", steps={"time_ms": times}) for n, times in enumerate(series)]
+    assert bool(still_warming(variant("a", {"rounds": rounds}, step_ms=[1]))) == warned
+
+
+def compared(first, second, **thresholds):
+    results = {"A": first, "B": second.model_copy(update={"id": "two"})}
+    return compare_results(results, {}, margin=0.02, thresholds=thresholds)
+
+
+def test_separate_benchmarks_are_matched_by_case_and_name_and_say_what_differs():
+    def case(size, name, factor, **fields):
+        return variant(name, {"case": {"size": size}, "case_label": f"size={size}", **fields}, step_ms=scaled(factor))
+
+    first = result(case(1, "x", 1), case(1, "y", 2), case(2, "x", 3, packages={"torch": "1"}))
+    found = compared(first, result(case(2, "x", 6, packages={"torch": "2"}), case(1, "y", 2)), step_ms=0.05)
+    assert [(c.case_label, c.candidate, round(c.ratio, 6), c.method) for c in found.comparisons] == [
+        ("size=2", "B: x", 2, "separate"),
+        ("size=1", "B: y", 1, "separate"),
+    ]
+    assert [(d.what, d.baseline_value, d.candidate_value) for d in found.differences] == [("package torch", "1", "2")]
+    assert sorted(each.outcome for each in found.gates) == ["passed", "tripped", "unjudged"]
+    assert "A: x (size=1) has no match in B" in found.warnings
+    assert all(words in found.warnings[-1] for words in ("drift", "git_ref", "--gate-history"))
+
+
+def test_runs_that_are_not_comparable_are_named_so_and_fail_a_gate():
+    a = variant("x", {"identity": {"params.seq_len": "128"}}, step_ms=STEADY, forward_ms=STEADY)
+    found = compared(
+        result(a), result(variant("x", {"identity": {"params.seq_len": "64"}}, step_ms=STEADY)), step_ms=0.05
+    )
+    assert "not comparable: seq_len is 128 and 64" in found.warnings[0]
+    assert [(each.outcome, each.fails) for each in found.gates] == [("unjudged", True)]
+    assert (by_metric(found)["forward_ms"].ratio, by_metric(found)["forward_ms"].note) == (None, "missing in B: x")
+
+
+def test_results_with_nothing_in_common_are_refused():
+    with pytest.raises(Refusal, match="no case and variant in common"):
+        compared(result(variant("a", step_ms=[1]), variant("b", step_ms=[1])), result(variant("c", step_ms=[1])))

@@ -1,0 +1,29 @@
+"""Results with chosen values, for testing what is made of them."""
+
+from statistics import fmean
+
+from mlflow_bench.results.model import Result, Round, VariantResult
+
+
+def variant(name, fields=None, **by_round):
+    """Each keyword is a metric with its value in every round."""
+    count = len(next(iter(by_round.values())))
+    rounds = [
+        Round(round=index, status="finished", metrics={key: values[index] for key, values in by_round.items()})
+        for index in range(count)
+    ]
+    own = {
+        "name": name,
+        "status": "finished",
+        "metrics": {key: fmean(values) for key, values in by_round.items()},
+        "rounds": rounds,
+        "identity": {"workload": "w"},
+        "fingerprint": "1-same",
+        "memory_source": "rss",
+    }
+    return VariantResult(**own | (fields or {}))
+
+
+def result(*variants, **fields):
+    own = {"id": "one", "workload": "w", "status": "finished", "started_at": 1.7e9, "ended_at": 1.7e9 + 60}
+    return Result(**own | fields, variants=list(variants))
