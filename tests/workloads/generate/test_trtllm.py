@@ -92,6 +92,43 @@ def test_a_prompt_may_fill_the_context(machine, tmp_path, options):
     assert not any(request["queued"] for request in machine.events("request"))
 
 
+def test_a_saved_engine_prefills_a_large_batch_at_once(machine):
+    machine.run(prompt_tokens=200, batch_size=42, new_tokens=1, warmup=0, steps=1, **ENGINES)
+    assert {request["queued"] for request in machine.events("request")} == {False}
+
+
+def test_a_pool_too_small_for_the_batch_is_refused(machine, monkeypatch):
+    monkeypatch.setenv("STAND_IN_KV_TOKENS", "256")
+    assert len(machine.run(prompt_tokens=50, batch_size=4).steps) == 2
+    with pytest.raises(Refusal, match="holds 4 of the batch's 5 sequences"):
+        machine.run(prompt_tokens=50, batch_size=5)
+    assert not any(request["queued"] for request in machine.events("request"))
+    assert len(machine.events("shutdown")) == 2
+
+
+def test_a_build_leaves_nothing_in_the_working_directory(machine, tmp_path, monkeypatch):
+    (here := tmp_path / "here").mkdir()
+    monkeypatch.chdir(here)
+    machine.run(build_mode="only", **ENGINES)
+    assert list(here.iterdir()) == []
+
+
+def test_an_engine_is_keyed_by_the_text_that_calibrates_it(machine, tmp_path):
+    (texts := tmp_path / "texts").mkdir()
+    for text in ("one", "two", "one"):
+        (texts / "train.txt").write_text(text)
+        machine.run(build_mode="only", quantize="fp8", dtype="float16", calibration_dataset=str(texts), **ENGINES)
+    assert [built["calib_dataset"] for built in machine.events("build")] == [str(texts)] * 2
+
+
+def test_an_engine_takes_a_top_k_up_to_its_limit(machine, tmp_path):
+    wide = tiny_model(tmp_path / "wide", vocab_size=2048)
+    for options in ({"top_k": 1024}, {"top_k": 2048}, {"top_k": 1025, "temperature": 0}):
+        assert machine.run(model=wide, build_mode="only", **options, **ENGINES).all("finish")
+    with pytest.raises(Refusal, match="cut top_k=1025 to 1024"):
+        machine.run(model=wide, top_k=1025, **ENGINES)
+
+
 def test_build_only_then_benchmark_only(machine):
     with pytest.raises(Refusal, match="has no engine"):
         machine.run(build_mode="never", **ENGINES)
@@ -152,7 +189,7 @@ def test_a_bad_build_is_refused_and_not_kept(machine, build, message):
     ],
 )
 def test_quantize_takes_effect(machine, quantize, dtype, algorithm):
-    dataset = "my/texts" if quantize == "fp8" else None
+    dataset = "abisee/cnn_dailymail" if quantize == "fp8" else None
     options = {"dtype": dtype if algorithm else "auto", "calibration_dataset": dataset}
     record = machine.run(quantize=quantize, build_mode="only", **options, **ENGINES)
     [built] = machine.events("build")
@@ -172,6 +209,10 @@ def test_quantize_takes_effect(machine, quantize, dtype, algorithm):
         ({"quantize": "fp8", "dtype": "float16", "capability": "8.6", **ENGINES}, "8.9"),
         ({"dtype": "bfloat16", "capability": "7.5", **ENGINES}, "no bfloat16"),
         ({"quantize": "int8", **ENGINES}, "from float32"),
+        ({"quantize": "int8", "dtype": "float16", "capability": "10.0", **ENGINES}, "builds no int8 engine"),
+        ({"quantize": "int4_awq", "dtype": "float16", "capability": "10.3", **ENGINES}, "builds no int4_awq engine"),
+        ({"quantize": "fp8", "dtype": "float16", "calibration_dataset": "my/texts", **ENGINES}, "is no folder"),
+        ({"version": "1.1.0rc5"}, "may ignore temperature"),
         ({"kv_cache_tokens": 16}, "cannot hold the batch"),
         ({"device": "cpu"}, "needs an NVIDIA GPU"),
     ],

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib.util
+import math
 import multiprocessing
 import os
 from collections.abc import Callable, Iterator
@@ -17,13 +18,21 @@ from mlflow_bench import Refusal, Trial, Variant
 from mlflow_bench.workloads.generate import checkpoint
 from mlflow_bench.workloads.generate.config import Config
 from mlflow_bench.workloads.generate.engines import Arrived, Sampling, Unsupported, require
-from mlflow_bench.workloads.generate.engines.trtllm_build import Installation, Limits, Recipe, build, saved_engine
+from mlflow_bench.workloads.generate.engines.trtllm_build import (
+    Calibration,
+    Installation,
+    Limits,
+    Recipe,
+    build,
+    saved_engine,
+)
 from mlflow_bench.workloads.generate.prompts import Batch
 from mlflow_bench.workloads.shared.models import ModelFiles
 
 T = TypeVar("T")
 
 _INSTALL = "install it as projects/generate/README.md says, and give its interpreter as --trtllm.python PATH"
+_ENGINE_TOP_K = 1024
 
 
 def check_machine(variant: Variant[Config]) -> None:
@@ -34,6 +43,7 @@ def check_machine(variant: Variant[Config]) -> None:
 
 def prepare(variant: Variant[Config], model: ModelFiles, longest_prompt: int, cache: Path) -> None:
     config = variant.config
+    calibration = Calibration.find(config.calibration_dataset) if config.calibration_dataset else None
     installed = _in_new_process(variant.device, _survey)
     dtype = checkpoint.choose_dtype(config, model, on_gpu=True)
     _check(config, model, installed, dtype)
@@ -45,7 +55,7 @@ def prepare(variant: Variant[Config], model: ModelFiles, longest_prompt: int, ca
     if config.backend == "pytorch":
         return
 
-    recipe = Recipe.of(config, model, dtype, limits, installed)
+    recipe = Recipe.of(config, model, dtype, calibration, limits, installed)
     folder = saved_engine(config.engine_dir or cache / "trtllm-engines", recipe)
     if not folder.exists():
         if config.build_mode == "never":
@@ -72,17 +82,20 @@ def start(config: Config, trial: Trial, model: ModelFiles) -> Iterator[TrtllmEng
     else:
         from tensorrt_llm import LLM
 
-        arguments = {"model": model.path, "dtype": trial.prepared["dtype"], **limits.sizes()}
+        arguments = {"model": model.path, "dtype": trial.prepared["dtype"]}
 
     trial.use_external_gpus(trial.prepared["gpus"])
     with trial.timed("load"):
         llm = LLM(
             **arguments,
+            # A saved engine needs them too: it would prefill 8,192 tokens at most, whatever it was built for.
+            **limits.sizes(),
             skip_tokenizer_init=True,
             trust_remote_code=config.trust_remote_code,
             kv_cache_config=limits.kv_cache_config(),
         )
     with llm:
+        _check_pool(llm, limits)
         yield TrtllmEngine(llm, trial.seed)
 
 
@@ -113,7 +126,7 @@ class TrtllmEngine:
         return SamplingParams(
             max_tokens=new_tokens,
             ignore_eos=True,
-            # Left unset, the end token is looked up in a tokenizer, and the checkpoint's others become stop words.
+            # Left unset, the end token needs a tokenizer, and the checkpoint's others can become stop words.
             end_id=-1,
             pad_id=-1,
             detokenize=False,
@@ -123,7 +136,25 @@ class TrtllmEngine:
         )
 
 
+def _check_pool(llm: Any, limits: Limits) -> None:
+    """A card with too little memory gets a smaller pool and no error. Only newer versions tell its size."""
+    pool = llm.get_kv_cache_capacity() if hasattr(llm, "get_kv_cache_capacity") else {}
+    if not (pool.get("maxNumBlocks") and pool.get("tokensPerBlock")):
+        return
+    sequences = pool["maxNumBlocks"] // math.ceil(limits.longest_sequence / pool["tokensPerBlock"])
+    if sequences < limits.max_batch_size:
+        raise Refusal(
+            f"TensorRT-LLM's KV pool holds {sequences} of the batch's {limits.max_batch_size} sequences, so the rest "
+            "would wait; free some GPU memory, or lower batch_size or new_tokens"
+        )
+
+
 def _check(config: Config, model: ModelFiles, installed: Installation, dtype: str) -> None:
+    if config.backend == "pytorch" and installed.release < (1, 2):
+        raise Unsupported(
+            f"the pytorch backend of TensorRT-LLM {installed.version} may ignore temperature, top_k and top_p; "
+            "install 1.2 or newer, or use --trtllm.backend tensorrt"
+        )
     if config.backend == "tensorrt" and not installed.builds_engines:
         raise Unsupported(
             f"TensorRT-LLM {installed.version} builds no engines; install 1.2 or older, or use its pytorch backend: "
@@ -133,6 +164,13 @@ def _check(config: Config, model: ModelFiles, installed: Installation, dtype: st
         raise Unsupported(f"{installed.gpu_name} has no bfloat16; use dtype=float16")
     if config.quantize == "fp8" and installed.capability < (8, 9):
         raise Unsupported(f"fp8 needs compute capability 8.9, which {installed.gpu_name} lacks; use int8 or int4_awq")
+    if config.quantize in ("int8", "int4_awq") and (10, 0) <= installed.capability < (12, 0):
+        raise Unsupported(f"TensorRT-LLM builds no {config.quantize} engine for {installed.gpu_name}; use fp8")
+    sampling = Sampling.of(config, checkpoint.vocab_size(model))
+    if config.backend == "tensorrt" and not sampling.greedy and sampling.top_k > _ENGINE_TOP_K:
+        raise Unsupported(
+            f"an engine would cut top_k={config.top_k} to {_ENGINE_TOP_K}; use that or less, or 0 for all"
+        )
     if config.quantization and dtype == "float32":
         raise Unsupported(f"TensorRT-LLM cannot quantize to {config.quantize} from float32; use dtype=float16")
     # The pytorch backend accepts any dtype, and then computes in the one in config.json.
@@ -141,7 +179,7 @@ def _check(config: Config, model: ModelFiles, installed: Installation, dtype: st
             f"TensorRT-LLM's pytorch backend computes in the dtype in the checkpoint's config.json ({stored}), and not "
             f"in {dtype}; save the checkpoint in {dtype}, or on 1.2 and older use --trtllm.backend tensorrt"
         )
-    # Its loaders pass trust_remote_code=True to transformers, whatever they were given.
+    # Older versions pass trust_remote_code=True to transformers, whatever they were given.
     if "auto_map" in model.config and not config.trust_remote_code:
         raise Unsupported(
             f"TensorRT-LLM may run the code that comes with {config.model}; read it, then add --trust-remote-code"

@@ -5,7 +5,9 @@ from __future__ import annotations
 import fcntl
 import hashlib
 import json
+import re
 import shutil
+import tempfile
 import time
 import traceback
 from dataclasses import asdict, dataclass
@@ -30,6 +32,10 @@ class Installation:
     gpu_uuid: str
     capability: tuple[int, int]
 
+    @property
+    def release(self) -> tuple[int, ...]:
+        return tuple(map(int, re.findall(r"\d+", self.version)[:2]))
+
 
 @dataclass(frozen=True)
 class Limits:
@@ -37,6 +43,7 @@ class Limits:
     max_seq_len: int
     max_num_tokens: int
     kv_cache_tokens: int
+    longest_sequence: int
 
     @classmethod
     def fit(cls, config: Config, longest_prompt: int, context: int | None) -> Limits:
@@ -48,7 +55,7 @@ class Limits:
         if config.kv_cache_tokens and config.kv_cache_tokens < needed:
             raise Refusal(f"kv_cache_tokens={config.kv_cache_tokens} cannot hold the batch; give {needed} or more")
         max_num_tokens = config.batch_size * min(_round_up(longest_prompt), max_seq_len)
-        return cls(config.batch_size, max_seq_len, max_num_tokens, config.kv_cache_tokens or needed)
+        return cls(config.batch_size, max_seq_len, max_num_tokens, config.kv_cache_tokens or needed, length)
 
     def sizes(self) -> dict[str, int]:
         return {name: getattr(self, name) for name in ("max_batch_size", "max_seq_len", "max_num_tokens")}
@@ -61,13 +68,38 @@ class Limits:
 
 
 @dataclass(frozen=True)
+class Calibration:
+    dataset: str
+    digest: str | None = None
+
+    @classmethod
+    def find(cls, dataset: str) -> Calibration:
+        """TensorRT-LLM would reject any other hub id, but only after it has loaded the model."""
+        folder = Path(dataset).expanduser().absolute()
+        if folder.is_dir():
+            digest = hashlib.sha256()
+            for path in sorted(path for path in folder.rglob("*") if path.is_file()):
+                digest.update(f"{path.relative_to(folder)}\0".encode())
+                with path.open("rb") as file:
+                    while chunk := file.read(2**20):
+                        digest.update(chunk)
+            return cls(str(folder), digest.hexdigest())
+        if "cnn_dailymail" not in dataset:
+            raise Refusal(
+                f"calibration_dataset={dataset} is no folder, and TensorRT-LLM takes only cnn_dailymail from the hub; "
+                "give the full path of a folder whose train split has a column named text"
+            )
+        return cls(dataset)
+
+
+@dataclass(frozen=True)
 class Recipe:
     """Everything that a saved engine depends on."""
 
     model_revision: str
     dtype: str
     algorithm: str | None
-    calibration_dataset: str | None
+    calibration: Calibration | None
     trust_remote_code: bool
     limits: Limits
     version: str
@@ -75,12 +107,20 @@ class Recipe:
     capability: tuple[int, int]
 
     @classmethod
-    def of(cls, config: Config, model: ModelFiles, dtype: str, limits: Limits, installed: Installation) -> Recipe:
+    def of(
+        cls,
+        config: Config,
+        model: ModelFiles,
+        dtype: str,
+        calibration: Calibration | None,
+        limits: Limits,
+        installed: Installation,
+    ) -> Recipe:
         return cls(
             model.revision,
             dtype,
             _ALGORITHMS.get(config.quantize),
-            config.calibration_dataset,
+            calibration,
             config.trust_remote_code,
             limits,
             installed.version,
@@ -129,19 +169,27 @@ def _build_into(folder: Path, recipe: Recipe, model_path: str) -> float:
     options = {}
     if recipe.algorithm:
         options["quant_config"] = QuantConfig(quant_algo=QuantAlgo[recipe.algorithm])
-    if recipe.calibration_dataset:
-        options["calib_config"] = CalibConfig(calib_dataset=recipe.calibration_dataset)
+    if recipe.calibration:
+        options["calib_config"] = CalibConfig(calib_dataset=recipe.calibration.dataset)
     start_s = time.perf_counter()
     try:
-        with LLM(
-            model=model_path,
-            dtype=recipe.dtype,
-            skip_tokenizer_init=True,
-            trust_remote_code=recipe.trust_remote_code,
-            build_config=BuildConfig(max_input_len=limits.max_num_tokens // limits.max_batch_size, **limits.sizes()),
-            kv_cache_config=limits.kv_cache_config(),
-            **options,
-        ) as llm:
+        with (
+            tempfile.TemporaryDirectory() as scratch,
+            LLM(
+                model=model_path,
+                dtype=recipe.dtype,
+                skip_tokenizer_init=True,
+                trust_remote_code=recipe.trust_remote_code,
+                build_config=BuildConfig(
+                    max_input_len=limits.max_num_tokens // limits.max_batch_size,
+                    # By default it goes in the working directory, and the finished build fails if that is read-only.
+                    output_timing_cache=str(Path(scratch, "model.cache")),
+                    **limits.sizes(),
+                ),
+                kv_cache_config=limits.kv_cache_config(),
+                **options,
+            ) as llm,
+        ):
             llm.save(str(folder))
             return time.perf_counter() - start_s
     except Exception as error:

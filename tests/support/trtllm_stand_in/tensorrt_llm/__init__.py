@@ -1,10 +1,12 @@
 """A stand-in for TensorRT-LLM that computes with transformers on the CPU. Put its parent folder on the path.
 
 It has only the arguments that the real package is known to have, rejects what that rejects, and copies the
-habits that would spoil a benchmark: prefix reuse, stop words, a shortened output, and an ignored dtype.
+habits that would spoil a benchmark: prefix reuse, stop words, a shortened output, a shrunken KV pool,
+and an ignored dtype.
 
     STAND_IN_VERSION      1.3.0 by default; below 1.3 it has the engine path
     STAND_IN_CAPABILITY   9.0 by default
+    STAND_IN_KV_TOKENS    how many tokens of KV cache the card has memory for; no limit by default
     STAND_IN_BUILD        `die` or `fail` halfway through saving an engine, or `unquantized`
     STAND_IN_LOG          a file that gets one line of JSON per event
 """
@@ -26,6 +28,7 @@ if tuple(map(int, __version__.split(".")[:2])) < (1, 3):
     from ._tensorrt_engine import BuildConfig
 
     llmapi.BuildConfig = BuildConfig
+    del llmapi.BaseLLM.get_kv_cache_capacity
 
 # A machine with two cards. As with CUDA, which of them are seen is settled once.
 _major, _minor = map(int, os.environ.get("STAND_IN_CAPABILITY", "9.0").split("."))

@@ -74,8 +74,9 @@ class BaseLLM:
         self._kv = arguments.get("kv_cache_config") or KvCacheConfig()
         self._seen, self._running = set(), []
         self._network, self._sizes = self._load(Path(model), dtype, arguments)
+        self._pool = min(self._kv.max_tokens or 2**30, int(os.environ.get("STAND_IN_KV_TOKENS", 2**30)))
         # A pool that cannot hold one sequence lowers the longest sequence, with only a warning.
-        self._sizes["max_seq_len"] = min(self._sizes["max_seq_len"], self._kv.max_tokens or 2**30)
+        self._sizes["max_seq_len"] = min(self._sizes["max_seq_len"], self._pool)
         log("start", gpu=card.uuid, kv=asdict(self._kv), dtype=str(self._network.dtype), **self._sizes)
 
     def generate_async(self, inputs, sampling_params=None, streaming=False):
@@ -100,10 +101,14 @@ class BaseLLM:
             prefill_skipped=self._kv.enable_block_reuse and tuple(inputs) in self._seen,
             queued=len(self._running) > self._sizes["max_batch_size"]
             or sum(len(each.prompt_token_ids) for each in self._running) > self._sizes["max_num_tokens"]
-            or pool > (self._kv.max_tokens or pool),
+            or pool > self._pool,
         )
         self._seen.add(tuple(inputs))
         return request
+
+    def get_kv_cache_capacity(self):
+        blocks = self._pool // BLOCK
+        return {"maxNumBlocks": blocks, "tokensPerBlock": BLOCK, "maxNumTokens": blocks * BLOCK}
 
     def _count(self, prompt_length, max_tokens):
         return min(max_tokens, self._sizes["max_seq_len"] - prompt_length)

@@ -1,7 +1,7 @@
 import json
 import os
 import signal
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 import torch
@@ -15,6 +15,7 @@ class BuildConfig:
     max_seq_len: int | None = None
     max_batch_size: int = 2048
     max_num_tokens: int = 8192
+    output_timing_cache: str = "model.cache"
 
 
 class LLM(BaseLLM):
@@ -29,7 +30,10 @@ class LLM(BaseLLM):
         else:
             self._source, self._config = str(folder), _build(dtype, arguments)
         dtype = getattr(torch, self._config["pretrained_config"]["dtype"])
-        return AutoModelForCausalLM.from_pretrained(self._source, dtype=dtype), dict(self._config["build_config"])
+        sizes = dict(self._config["build_config"])
+        # The default of the argument holds for a saved engine too.
+        sizes["max_num_tokens"] = min(sizes["max_num_tokens"], arguments.get("max_num_tokens", 8192))
+        return AutoModelForCausalLM.from_pretrained(self._source, dtype=dtype), sizes
 
     def _count(self, prompt_length, max_tokens):
         if prompt_length + max_tokens > self._config["build_config"]["max_seq_len"]:
@@ -57,11 +61,21 @@ def _build(dtype, arguments):
         raise TypeError("build_config must be a BuildConfig, and quant_algo a QuantAlgo")
     if algorithm is QuantAlgo.FP8 and (card.major, card.minor) < (8, 9):
         raise RuntimeError("FP8 is not supported on this GPU")
-    if sizes.max_input_len > sizes.max_seq_len or sizes.max_num_tokens < BLOCK:
-        raise AssertionError("max_input_len is over max_seq_len, or max_num_tokens is under one block")
+    if algorithm in (QuantAlgo.W8A16, QuantAlgo.W4A16, QuantAlgo.W4A16_AWQ) and 10 <= card.major < 12:
+        raise RuntimeError("this GPU has no integer quantization")
+    dataset = (arguments.get("calib_config") or CalibConfig()).calib_dataset
+    if "cnn_dailymail" not in dataset and not os.path.isdir(dataset):
+        raise NotImplementedError(f"cannot calibrate on {dataset}")
+    # Sizes that do not go together are changed, with only a warning.
+    sizes = replace(
+        sizes,
+        max_input_len=min(sizes.max_input_len, sizes.max_seq_len),
+        max_num_tokens=max(min(sizes.max_num_tokens, sizes.max_seq_len * sizes.max_batch_size), BLOCK),
+    )
+    Path(sizes.output_timing_cache).write_bytes(b"")
     if os.environ.get("STAND_IN_BUILD") == "unquantized":
         algorithm = None
-    log("build", algorithm=algorithm, dtype=dtype, **asdict(arguments.get("calib_config") or CalibConfig()))
+    log("build", algorithm=algorithm, dtype=dtype, calib_dataset=dataset)
     return {
         "pretrained_config": {"dtype": dtype, "quantization": {"quant_algo": algorithm}},
         "build_config": asdict(sizes),
