@@ -14,8 +14,9 @@ import psutil
 import pytest
 
 from mlflow_bench.cluster.endings import explain
+from tests.cluster.login import Cluster
 from tests.support.bench import ROOT, wait_for
-from tests.support.slurm import two_free_ports
+from tests.support.slurm import running_slurm, two_free_ports
 
 
 @contextmanager
@@ -71,25 +72,6 @@ def test_one_of_four_jobs_is_cancelled_and_resume_completes_the_suite(cluster):
         points = cluster.series(run.info.run_id, "step/loss")
         # MLflow cannot take back the points of the round that was cut short.
         assert (sorted(set(points)) if size == 3 else points) == [(n, size + n % 3 / 8) for n in range(6)]
-
-
-def test_preempted_and_timed_out_jobs_show_as_such(cluster):
-    with ending_with(130, cluster.submit(cluster.suite(1, 2, hold=[1, 2]), "--offline")):
-        preempted, timed_out = cluster.waiting_job(1), cluster.waiting_job(2)
-        cluster.slurm.ask("scontrol", "update", f"JobId={timed_out}", "EndTime=now+2")
-        node = cluster.slurm.ask("squeue", "--noheader", f"--jobs={preempted}", "--format=%N")
-        cluster.slurm.ask("sbatch", "--partition=urgent", f"--nodelist={node}", "--exclusive", "--wrap=true")
-    assert cluster.reasons() == {
-        (1, "a"): f"stopped after 1 of 2 rounds: Slurm job {preempted} was pre-empted",
-        (2, "a"): f"stopped after 1 of 2 rounds: Slurm job {timed_out} ran out of time",
-    }
-
-    forgotten = [explain(None, logs)[1] for logs in sorted(cluster.folders()[0].glob("jobs/case-*/bench-*"))]
-    assert forgotten == [f"Slurm job {preempted} was pre-empted", f"Slurm job {timed_out} ran out of time"]
-
-    cluster.release(1, 2)
-    cluster.command("resume")
-    cluster.assert_complete()
 
 
 def test_jobs_outlive_their_submitter_and_are_not_submitted_twice(cluster):
@@ -248,3 +230,36 @@ def test_a_rejected_partition_leaves_nothing(cluster):
     text = cluster.run(cluster.suite(1, 2), "--slurm=slurm.json", code=2).text
     assert "invalid partition specified: gpu" in text and "correct slurm.json" in text
     assert not cluster.folders()
+
+
+@pytest.fixture(scope="module", autouse=True)
+def doomed(tmp_path_factory):
+    """Slurm looks at time limits every 30 s, so these jobs wait on a Slurm of their own while the other tests run."""
+    with running_slurm() as slurm:
+        cluster = Cluster(tmp_path_factory.mktemp("doomed"), slurm)
+        with cluster.submit(cluster.suite(1, 2, hold=[1, 2]), "--offline") as submitter:
+            try:
+                preempted, timed_out = cluster.waiting_job(1), cluster.waiting_job(2)
+                slurm.ask("scontrol", "update", f"JobId={timed_out}", "EndTime=now+2")
+                node = slurm.ask("squeue", "--noheader", f"--jobs={preempted}", "--format=%N")
+                slurm.ask("sbatch", "--partition=urgent", f"--nodelist={node}", "--exclusive", "--wrap=true")
+                yield cluster, submitter, preempted, timed_out
+            finally:
+                submitter.kill()
+
+
+def test_preempted_and_timed_out_jobs_show_as_such(doomed):
+    cluster, submitter, preempted, timed_out = doomed
+    with ending_with(130, submitter):
+        pass
+    assert cluster.reasons() == {
+        (1, "a"): f"stopped after 1 of 2 rounds: Slurm job {preempted} was pre-empted",
+        (2, "a"): f"stopped after 1 of 2 rounds: Slurm job {timed_out} ran out of time",
+    }
+
+    forgotten = [explain(None, logs)[1] for logs in sorted(cluster.folders()[0].glob("jobs/case-*/bench-*"))]
+    assert forgotten == [f"Slurm job {preempted} was pre-empted", f"Slurm job {timed_out} ran out of time"]
+
+    cluster.release(1, 2)
+    cluster.command("resume")
+    cluster.assert_complete()
