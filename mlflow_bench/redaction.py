@@ -11,10 +11,14 @@ _WORDS = r"(?:secret|passw(?:or)?d|credentials?|(?:api|access|secret|private)[_-
 _PARAMETER = rf"(?:(?:\w+[_-])*(?:{_WORDS}|(?:hf|hub|api|auth|access|tracking|github)[_-]token)|token)"
 _VARIABLE = re.compile(rf"(^|_)({_WORDS}|token|key)$", re.IGNORECASE)
 _URL_PASSWORD = re.compile(r"(?<=://)([^\s/:@]*:)([^\s/]+)(?=@)")
-_URL_USER = re.compile(r"(?:(?<=https://)|(?<=http://))[^\s/:@]+(?=@)")
+_URL_USER = re.compile(r"(?:(?<=https://)|(?<=http://))[^\s/:@]+(?=(?::(?:x-oauth-basic)?)?@)")
 _ASSIGNMENT = re.compile(rf"((?:(?<![\w-])--|[?&]){_PARAMETER}(?:=|[ \t]+)['\"]?)[^\s&'\"]+", re.IGNORECASE)
-_KNOWN_TOKEN = re.compile(r"\b(?:hf_[A-Za-z0-9]{30,}|gh[pousr]_[A-Za-z0-9]{30,}|sk-[\w-]{20,}|dapi[0-9a-f]{32})")
+_KNOWN_TOKEN = re.compile(
+    r"\b(?:hf_[A-Za-z0-9]{30,}|gh[pousr]_[A-Za-z0-9]{30,}|(?:github_pat_|glpat-)[\w-]{20,}|sk-[\w-]{20,}|dapi[0-9a-f]{32})"
+)
 _SHORTEST = 6  # Masking every `1` or `true` would destroy the text and protect nothing.
+_COMMON_WORDS = {"mlflow", "postgres", "password", "secret", "default", "changeme"}
+_PLACES = ("uri", "folder")
 _remembered: set[str] = set()
 
 
@@ -44,7 +48,10 @@ def redact_all(value: Any) -> Any:
         if isinstance(each, (list, tuple)):
             return [walk(item) for item in each]
         if isinstance(each, str):
-            return MASK if each and re.fullmatch(_PARAMETER, name, re.IGNORECASE) else _redact(each, known)
+            if each and re.fullmatch(_PARAMETER, name, re.IGNORECASE):
+                return MASK
+            # A place must still be found later, even if a password happens to be part of its name.
+            return _redact(each.encode(errors="replace").decode(), [] if name in _PLACES else known)
         return each
 
     return walk(value)
@@ -58,12 +65,12 @@ def _known_values() -> list[str]:
         elif "://" in value:
             for _, password in _URL_PASSWORD.findall(value):
                 values |= {password, unquote(password)}
-    return sorted((value for value in values if len(value) >= _SHORTEST), key=len, reverse=True)
+    return sorted((value for value in values - _COMMON_WORDS if len(value) >= _SHORTEST), key=len, reverse=True)
 
 
 def _redact(text: str, known: list[str]) -> str:
     for value in known:
         text = text.replace(value, MASK)
     if "://" in text:
-        text = _URL_USER.sub(MASK, _URL_PASSWORD.sub(rf"\1{MASK}", text))
+        text = _URL_PASSWORD.sub(rf"\1{MASK}", _URL_USER.sub(MASK, text))
     return _KNOWN_TOKEN.sub(MASK, _ASSIGNMENT.sub(rf"\1{MASK}", text))

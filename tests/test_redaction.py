@@ -1,6 +1,6 @@
 import pytest
 
-from mlflow_bench.redaction import redact
+from mlflow_bench.redaction import redact, redact_all
 from tests.support.bench import TOY
 
 
@@ -11,12 +11,20 @@ from tests.support.bench import TOY
         ("https://abcdef123@github.com/a/b.git", "https://***@github.com/a/b.git"),
         ("https://host/x?a=1&access_token=abc&b=2", "https://host/x?a=1&access_token=***&b=2"),
         ("run w --hf-token abc --api_key=def", "run w --hf-token *** --api_key=***"),
+        ("https://abcdef123:x-oauth-basic@github.com/a", "https://***:***@github.com/a"),
         ("hf_" + "a" * 34, "***"),
         ("--eos_token x --max-tokens 5 ssh://git@host/a http://host:5000/a@b", None),
     ],
 )
 def test_secrets_are_masked_and_the_rest_is_kept(text, expected):
     assert redact(text) == (expected or text)
+
+
+def test_a_password_that_is_also_part_of_a_place_does_not_hide_the_place(monkeypatch):
+    monkeypatch.setenv("DATABASE", "postgresql://mlflow:mlflow@db/x")
+    monkeypatch.setenv("DB_PASSWORD", "project")
+    event = {"uri": "sqlite:////project/mlflow.db", "command": "mlflow-bench run project"}
+    assert redact_all(event) == event | {"command": "mlflow-bench run ***"}
 
 
 def test_a_secret_of_the_environment_reaches_no_file_and_no_output(bench):

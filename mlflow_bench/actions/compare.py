@@ -1,6 +1,7 @@
 """Comparing results with each other, or with the runs before them."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from string import ascii_uppercase
 
 from mlflow_bench.actions.sources import load
@@ -12,7 +13,9 @@ from mlflow_bench.keys import FEWEST_EARLIER
 from mlflow_bench.plan import values
 from mlflow_bench.redaction import redact
 from mlflow_bench.results.model import Comparison, Comparisons, Result
+from mlflow_bench.tracking.errors import StoreError
 from mlflow_bench.tracking.reading import past_runs
+from mlflow_bench.tracking.records import GATE_TAG, tripped
 from mlflow_bench.tracking.store import Store, connect
 
 
@@ -42,6 +45,11 @@ def compare(
         store = connect(create=False)
         found = [each for r in results.values() for each in with_history(store, r, thresholds, band, gate_history)]
         gates = check_gates(found, thresholds, fail_inconclusive=gate_inconclusive)
+        for variant in results["A"].variants:
+            # So that the next run is not held against this one. Whoever may only read still gets the verdict.
+            if variant.run_id and tripped(gates, variant):
+                with suppress(StoreError), store.reaching("tag the run"):
+                    store.client.set_tag(variant.run_id, GATE_TAG, "tripped")
         return Comparisons(sources=sources, comparisons=found, gates=gates)
     if len(results) < 2:
         raise Refusal("compare needs two runs or files; `mlflow-bench report` shows the variants of one")
@@ -54,7 +62,7 @@ def with_history(
     """Each variant against earlier runs of the same name and fingerprint."""
     found = []
     for variant in result.variants:
-        if variant.status != "skipped":
+        if variant.status != "skipped" or not any(each.metrics for each in result.variants):
             tags = {"bench.fingerprint": variant.fingerprint or "none", "bench.variant": variant.name}
             before = result.started_at or float("inf")
             past = [run for run in past_runs(store, tags) if run.benchmark != result.id and run.started_at < before]

@@ -58,7 +58,8 @@ def is_pending(layout: Layout) -> bool:
 
 def publish(upload: Upload, result: Result, layout: Layout) -> Delivery:
     """Write the result file and the report into the folder, and send everything."""
-    is_new = not upload.has_all_of(result)
+    # The journal is the truth, but a result file may be a copy from before a resume.
+    is_new = not (upload.has_all_of(result) or (not layout.journal.exists() and upload.has_later_than(result)))
     result = upload.with_runs(result)
     if is_new:
         from mlflow_bench.report import html, plots

@@ -19,5 +19,7 @@ def import_paths(paths: Sequence[Path]) -> Iterator[tuple[Path, Delivery]]:
         if Layout(path).journal.is_file():
             yield path, deliver(Layout(path), store.uri)
             continue
+        if result.excerpt:  # Under its benchmark's id it would pass for the whole.
+            result = result.model_copy(update={"id": Path(result.file_name).stem})
         with tempfile.TemporaryDirectory() as scratch:
             yield path, publish(Upload(store, result, Destination()), result, Layout(Path(scratch)))

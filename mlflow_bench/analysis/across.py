@@ -1,9 +1,8 @@
 """Comparing separate results: matching their cases and variants, and finding what else differs."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
-from mlflow_bench.analysis.comparisons import pair_fields
+from mlflow_bench.analysis.comparisons import pair_fields, unjudged
 from mlflow_bench.analysis.gate import check_gates
 from mlflow_bench.analysis.verdicts import judge_pair
 from mlflow_bench.errors import Refusal
@@ -41,13 +40,16 @@ def compare_results(
                 if id(v) not in matched
             ]
         # What the baseline measured and the candidate lacks must not slip through a gate.
-        if len(other.variants) > 1:
+        if not other.excerpt:
             lost = [v for v in first.variants if v.metrics and not any(v is a for a, _ in pairs)]
-            gated += [each for v in lost for each in _absent(v, first_letter, letter, thresholds)]
+            for each in lost:
+                gated += unjudged(
+                    _lettered(first_letter, each), _lettered(letter, each), thresholds, f"missing in {letter}"
+                )
         for a, b in pairs:
             interleaved = first.id == other.id and a.case_label == b.case_label
-            a, b = (v.model_copy(update={"name": f"{side}: {v.name}"}) for side, v in ((first_letter, a), (letter, b)))
-            if a.status == b.status == "skipped":
+            a, b = _lettered(first_letter, a), _lettered(letter, b)
+            if a.status == b.status == "skipped" and not b.requested and any(each.metrics for each in other.variants):
                 continue
             compared, agreed, conclusion = judge_pair(
                 a, b, margin, "paired" if interleaved else "separate", list(thresholds)
@@ -98,15 +100,8 @@ def _same_case(a: VariantResult, b: VariantResult) -> bool:
     return all(spell(ours[name]) == spell(theirs[name]) for name in a.case | b.case if name in ours and name in theirs)
 
 
-def _absent(variant: VariantResult, letter: str, other: str, metrics: Mapping[str, float]) -> list[Comparison]:
-    sides = (variant.model_copy(update={"name": f"{each}: {variant.name}"}) for each in (letter, other))
-    fields: dict[str, Any] = pair_fields(*sides) | {
-        "ratio": None,
-        "ci": None,
-        "verdict": "inconclusive",
-        "note": f"missing in {other}",
-    }
-    return [Comparison(**fields, metric=metric) for metric in metrics]
+def _lettered(letter: str, variant: VariantResult) -> VariantResult:
+    return variant.model_copy(update={"name": f"{letter}: {variant.name}"})
 
 
 def _not_comparable(a: VariantResult, b: VariantResult) -> str | None:

@@ -1,7 +1,7 @@
 """Comparing two variants, metric by metric."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, Literal
 
 from mlflow_bench.analysis import intervals
@@ -32,6 +32,14 @@ def comparable_metrics(variant: VariantResult) -> list[str]:
         )
 
     return sorted(names, key=place)
+
+
+def unjudged(baseline: VariantResult, candidate: VariantResult, metrics: Iterable[str], note: str) -> list[Comparison]:
+    """What a gate is given where there is nothing to compare, so that it does not pass in silence."""
+    fields = pair_fields(baseline, candidate)
+    return [
+        Comparison(**fields, metric=each, ratio=None, ci=None, verdict="inconclusive", note=note) for each in metrics
+    ]
 
 
 def compare_variants(
@@ -82,20 +90,20 @@ def _compare(
         "candidate_value": candidate.metrics.get(metric),
     }
 
-    def unjudged(note: str) -> Comparison:
+    def without_ratio(note: str) -> Comparison:
         return Comparison(**fields, ratio=None, ci=None, verdict="inconclusive", note=note)
 
     if absent := [side.name for side in sides if metric not in side.metrics]:
-        return unjudged(f"missing in {' and '.join(absent)}")
+        return without_ratio(f"missing in {' and '.join(absent)}")
     if unlike := unlike_sources(metric, [s.memory_source for s in sides], [s.energy_source for s in sides]):
-        return unjudged(unlike)
+        return without_ratio(unlike)
     # A value from outside the rounds, or from a script's file, counts as one round.
     a, b = (side.by_round(metric) or {0: side.metrics[metric]} for side in sides)
     if method == "paired":
         shared = sorted(a.keys() & b.keys())
         a, b = {index: a[index] for index in shared}, {index: b[index] for index in shared}
     if not a or min(*a.values(), *b.values()) <= 0:
-        return unjudged("a ratio needs values above 0 from rounds that both finished")
+        return without_ratio("a ratio needs values above 0 from rounds that both finished")
     estimate = (intervals.paired if method == "paired" else intervals.separate)(list(a.values()), list(b.values()))
     fields |= estimate_fields(metric, estimate, margin)
     if estimate.interval is None:
@@ -105,7 +113,7 @@ def _compare(
         fields |= {"verdict": "inconclusive", "p_value": None, "note": f"{stopped[0].name} did not finish its rounds"}
     elif broken := [side.name for side in sides if side.metrics.get("nan_count")]:
         fields["note"] = f"{' and '.join(broken)} had non-finite losses"
-        if fields["verdict"] == "better":
+        if fields["verdict"] != "worse":
             fields |= {"verdict": "inconclusive", "p_value": None}
     elif fields["verdict"] == "inconclusive" and method == "paired":
         fields["rounds_needed"] = intervals.rounds_needed(estimate, len(a), margin)

@@ -39,15 +39,18 @@ def conclude(
         text += f" They did NOT compute the same thing: {'; '.join(parted)}."
     elif agreements:
         text += f" They computed the same thing: {'; '.join(each.detail for each in agreements)}."
-    return Conclusion(**pair_fields(baseline, candidate), overall=_overall(set(phrases)), text=text)
+    return Conclusion(**pair_fields(baseline, candidate), overall=_overall(set(phrases), agree=not parted), text=text)
 
 
-def _overall(verdicts: set[str]) -> Overall:
+def _overall(verdicts: set[str], *, agree: bool) -> Overall:
+    """Being as fast or faster at something else is no plain win."""
     if "worse" in verdicts:
         return "mixed" if "better" in verdicts else "worse"
     if "better" in verdicts:
-        return "better"
-    return "same" if verdicts == {"same"} else "inconclusive"
+        return "better" if agree else "mixed"
+    if verdicts == {"same"}:
+        return "same" if agree else "mixed"
+    return "inconclusive"
 
 
 def _figures(comparison: Comparison) -> str:

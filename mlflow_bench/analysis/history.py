@@ -1,5 +1,6 @@
 """Runs over time: comparable series with their change points, and one run against its past."""
 
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
@@ -28,13 +29,16 @@ class Series:
 
 
 def series_of(runs: Iterable[PastRun], metric: str, margin: float) -> list[Series]:
-    groups: dict[tuple[str, str, str | None], list[PastRun]] = {}
-    for run in sorted(runs, key=lambda run: run.started_at):
+    groups: dict[tuple[str, str, str, str | None], list[PastRun]] = {}
+    ordered = sorted(runs, key=lambda run: run.started_at)
+    twins = _twins(ordered)
+    for run in ordered:
         if metric in run.metrics:
             source = run.energy_source if is_energy(metric) else run.memory_source if "peak_memory" in metric else None
-            groups.setdefault((run.fingerprint, run.variant, source), []).append(run)
+            case = run.case_label if (run.fingerprint, run.variant) in twins else ""
+            groups.setdefault((run.fingerprint, run.variant, case, source), []).append(run)
     found = []
-    for (fingerprint, variant, source), group in groups.items():
+    for (fingerprint, variant, _, source), group in groups.items():
         values = [run.metrics[metric] for run in group]
         points = change_points(values, margin) if min(values) > 0 else []
         levels = (
@@ -46,8 +50,19 @@ def series_of(runs: Iterable[PastRun], metric: str, margin: float) -> list[Serie
     return found
 
 
+def _twins(runs: Iterable[PastRun]) -> set[tuple[str, str]]:
+    """Fingerprints and variants that one benchmark had twice: in cases that differ only in `python`, say."""
+    counts = Counter((run.benchmark, run.fingerprint, run.variant) for run in runs)
+    return {(fingerprint, variant) for (_, fingerprint, variant), count in counts.items() if count > 1}
+
+
 def against_past(variant: VariantResult, past: Sequence[PastRun], metric: str, margin: float, most: int) -> Comparison:
-    """`past` has earlier runs with the variant's fingerprint, newest first."""
+    """`past` has earlier runs with the variant's fingerprint, newest first.
+
+    One that tripped a gate is left out: it would widen the interval, and let the same regression pass next time.
+    """
+    by_case = bool(_twins(past))
+    past = [run for run in past if not run.tripped_gate and (not by_case or run.case_label == variant.case_label)]
     earlier = [
         run.metrics[metric]
         for run in past

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Literal
 
 from mlflow_bench.analysis.agreement import agreements
-from mlflow_bench.analysis.comparisons import compare_variants
+from mlflow_bench.analysis.comparisons import compare_variants, unjudged
 from mlflow_bench.analysis.conclusions import conclude
 from mlflow_bench.analysis.gate import check_gates
 from mlflow_bench.analysis.settling import still_warming
@@ -47,7 +47,10 @@ def judge(result: Result, thresholds: Mapping[str, float], against_history: Sequ
                     if not o.agree
                 ]
         if not candidates and not against_history:
-            gated += [_alone(baseline, metric) for metric in thresholds]
+            gated += unjudged(baseline, baseline, thresholds, "the other variants were skipped")
+        for variant in variants:
+            if variant.status == "skipped" and variant.requested:
+                gated += unjudged(baseline, variant, thresholds, f"{variant.name} was skipped")
     return result.model_copy(
         update={
             "variants": [_with_warnings(each) for each in result.variants],
@@ -67,20 +70,6 @@ def _was_measured(variant: VariantResult) -> bool:
 def _unlike(comparison: Comparison) -> bool:
     headline = comparison.metric in ("peak_memory_mib", "energy_j_per_step")
     return headline and (comparison.note or "").startswith("unlike sources")
-
-
-def _alone(variant: VariantResult, metric: str) -> Comparison:
-    return Comparison(
-        case=variant.case,
-        case_label=variant.case_label,
-        baseline=variant.name,
-        candidate=variant.name,
-        metric=metric,
-        ratio=None,
-        ci=None,
-        verdict="inconclusive",
-        note="the other variants were skipped",
-    )
 
 
 def _with_warnings(variant: VariantResult) -> VariantResult:

@@ -11,7 +11,13 @@ _SUFFIXES = {".md": "markdown", ".json": "json", ".csv": "csv"}
 
 @click.command("compare")
 @click.argument("sources", nargs=-1, required=True, metavar="A B [C ...]")
-@click.option("--gate", metavar="METRIC:N%,...", help="Exit 3 if a metric is confidently worse, and by more than N%.")
+@click.option(
+    "--gate",
+    "gates",
+    multiple=True,
+    metavar="METRIC:N%,...",
+    help="Exit 3 if a metric is confidently worse, and by more than N%.",
+)
 @click.option(
     "--gate-inconclusive", "--gate_inconclusive", is_flag=True, help="Also fail where a regression cannot be ruled out."
 )
@@ -34,7 +40,7 @@ _SUFFIXES = {".md": "markdown", ".json": "json", ".csv": "csv"}
 )
 def command(
     sources: tuple[str, ...],
-    gate: str | None,
+    gates: tuple[str, ...],
     gate_inconclusive: bool,
     gate_history: int,
     margin: str,
@@ -50,6 +56,7 @@ def command(
     from mlflow_bench.report import comparisons, markdown, spreadsheet, terminal
     from mlflow_bench.results.files import write_text
 
+    gate = ",".join(gates)
     found = compare(sources, gate=gate, margin=margin, gate_inconclusive=gate_inconclusive, gate_history=gate_history)
     blocks = comparisons.compared(found)
     if output or form == "terminal":

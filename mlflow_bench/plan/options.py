@@ -7,6 +7,7 @@ from typing import Any
 
 from mlflow_bench.errors import Refusal
 
+_REPEATABLE = {"vary": ";", "matrix": ";", "gate": ","}
 _FLAG = re.compile(r"--[^\s=]+(=|$)")
 
 
@@ -57,8 +58,8 @@ def parse_arguments(arguments: Sequence[str]) -> tuple[Options, list[str]]:
         else:
             given = Given("true", bare=True)
         name = normalize(name)
-        if name in options and name in ("vary", "matrix"):
-            given = Given(f"{options[name].value};{given.value}")
+        if name in options and name in _REPEATABLE:
+            given = Given(f"{options[name].value}{_REPEATABLE[name]}{given.value}")
         options[name] = given
     return options, []
 

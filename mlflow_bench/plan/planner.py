@@ -24,6 +24,9 @@ from mlflow_bench.plan.vocabulary import SETTINGS, STRUCTURE, TRIAL_SETTINGS, Vo
 
 def plan_from_arguments(arguments: Sequence[str]) -> Plan:
     """`arguments` are those of `mlflow-bench run`: a target, then options."""
+    for word in arguments:
+        if re.search("[\ud800-\udfff]", word):
+            raise Refusal(f"the argument {word!a} is not UTF-8 text; if it names a file, rename that")
     command_line, passed_through = parse_arguments(arguments[1:])
     suite: Options = {}
     if targets.is_suite(arguments[0]):

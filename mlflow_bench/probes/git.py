@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 import subprocess
 from contextlib import suppress
 from importlib.metadata import distributions
@@ -26,18 +27,30 @@ def facts(file: str) -> dict[str, str]:
         "git_commit": commit,
         "git_dirty": str(dirty).lower(),
         "git_branch": git(path.parent, "branch", "--show-current"),
-        "git_remote": git(path.parent, "remote", "get-url", "origin"),
+        "git_remote": _without_log_in(git(path.parent, "remote", "get-url", "origin") or ""),
     }
     return {name: value for name, value in found.items() if value}
 
 
 def code_digest(file: str) -> str:
-    """Changes with the workload's file and its repository's tracked files; outside git, with its neighbours."""
+    """Changes with the workload's repository; outside git, with the modules and packages beside its file."""
     path = Path(file).resolve()
     digest = hashlib.sha256()
-    if commit := facts(file).get("git_commit"):
-        digest.update(f"{commit}{git(path.parent, 'diff', '--no-ext-diff', 'HEAD')}".encode())
-    for each in [path] if commit else sorted({path, *path.parent.glob("*.py")}):
+    root = (
+        None
+        if {"site-packages", "dist-packages"} & set(path.parts)
+        else git(path.parent, "rev-parse", "--show-toplevel")
+    )
+    if root:
+        digest.update(
+            f"{git(Path(root), 'rev-parse', 'HEAD')}{git(Path(root), 'diff', '--no-ext-diff', 'HEAD')}".encode()
+        )
+        names = git(Path(root), "ls-files", "-z", "--others", "--exclude-standard", "*.py") or ""
+        sources = {Path(root, name) for name in names.split("\0") if name and "site-packages" not in name}
+    else:
+        packages = [each.parent for each in path.parent.glob("*/__init__.py")]
+        sources = {*path.parent.glob("*.py"), *(each for package in packages for each in package.rglob("*.py"))}
+    for each in sorted({path, *sources}):
         with suppress(OSError):
             digest.update(each.read_bytes())
     return digest.hexdigest()[:16]
@@ -52,6 +65,11 @@ def git(folder: Path, *arguments: str) -> str | None:
     return done.stdout.strip()
 
 
+def _without_log_in(url: str) -> str:
+    """A token may stand in the place of the user as well as of the password."""
+    return re.sub(r"(?<=://)[^/]*@", "", url)
+
+
 def _installed_from(site: Path, relative: Path) -> dict[str, str]:
     """pip records the commit of a package that it installed from a git URL."""
     for distribution in distributions(path=[str(site)]):
@@ -59,5 +77,5 @@ def _installed_from(site: Path, relative: Path) -> dict[str, str]:
             origin = json.loads(distribution.read_text("direct_url.json") or "{}")
             commit = origin["vcs_info"]["commit_id"]
             if any(Path(each) == relative for each in distribution.files or ()):
-                return {"git_commit": commit, "git_remote": origin["url"]}
+                return {"git_commit": commit, "git_remote": _without_log_in(origin["url"])}
     return {}

@@ -24,6 +24,16 @@ def descendants(pid: int) -> list[psutil.Process]:
         return []
 
 
+def working_descendants(pid: int) -> list[psutil.Process]:
+    """Less the one that `multiprocessing` starts only to clean up after it."""
+    found = []
+    for process in descendants(pid):
+        with suppress(psutil.Error):
+            if (words := process.cmdline()) and "resource_tracker" not in " ".join(words):
+                found.append(process)
+    return found
+
+
 def read_tree(pid: int) -> TreeReading | None:
     """None once the process is gone. A descendant counts with its private pages, so none counts twice."""
     try:

@@ -60,6 +60,7 @@ class VariantResult(_Model):
     name: str
     case: dict[str, Any] = {}
     case_label: str = ""
+    requested: bool = False
     run_id: str | None = None
     status: Status
     reason: str | None = None
@@ -136,6 +137,8 @@ class GateCheck(_Pair):
 
 
 class Result(_Model):
+    """An `excerpt` has one variant, picked out of a benchmark that may have had more."""
+
     schema_version: int = Field(default=SCHEMA, alias="schema")
     id: str
     run_id: str | None = None
@@ -146,6 +149,7 @@ class Result(_Model):
     ended_at: float | None = None
     settings: dict[str, Any] = {}
     margin: float = 0.02
+    excerpt: bool = False
     provenance: dict[str, str] = {}
     warnings: list[str] = []
     conclusions: list[Conclusion] = []
@@ -211,6 +215,7 @@ class PastRun(_Model):
     fingerprint: str
     commit: str | None = None
     dirty: bool = False
+    tripped_gate: bool = False
     host: str | None = None
     memory_source: str | None = None
     energy_source: str | None = None

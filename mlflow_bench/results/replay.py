@@ -77,6 +77,10 @@ def _variant(
     profiled = next((each for each in trials if each.first("trial")["round"] == settings["rounds"]), TrialRecord())
     trials = [each for each in trials if each is not profiled]
     warnings = [event["message"] for source in (notes, *trials) for event in source.events["warning"]]
+    environments = [trial.merged("environment", "facts") for trial in trials if trial.status == "finished"]
+    for name in ("threads", "blas"):
+        if len(seen := dict.fromkeys(each[name] for each in environments if name in each)) > 1:
+            warnings.append(f"its rounds ran with different {name} ({' and '.join(seen)}), and are pooled all the same")
     if reason := profiled.first("trial_end").get("reason"):
         warnings.append(f"there is no profile: {reason}")
     rounds = [
@@ -114,6 +118,7 @@ def _variant(
     status, reason = _status(notes, rounds, settings["rounds"])
     return VariantResult(
         name=planned["name"],
+        requested=planned.get("named", False),
         case=case["values"],
         case_label=case["label"],
         status=status,

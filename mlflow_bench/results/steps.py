@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
+from mlflow_bench.worker.names import is_work
+
 Columns = dict[str, list[float | None]]
 
 
@@ -64,4 +66,4 @@ def _over_ranks(name: str) -> Callable[[list[float]], float]:
     """A step takes as long as its slowest rank, and does the work of all."""
     if name.endswith("_ms") or name == "_at":
         return max
-    return sum if name in ("tokens", "flops", "cpu_s") or name.endswith(("_tokens", "_per_s")) else mean
+    return sum if is_work(name) or name == "cpu_s" or name.endswith("_per_s") else mean

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from mlflow_bench.errors import Refusal
 from mlflow_bench.plan.model import Commit
+from mlflow_bench.probes.git import git
 from mlflow_bench.worker.checkout import VARIABLE
 
 _GENERATED = ("_version.py", "version.py")
@@ -35,6 +36,8 @@ def _check_out(commit: Commit, folder: Path) -> None:
             raise Refusal(
                 f"cannot check out {commit.id[:10]}: {done.stderr.strip()[-300:]}; fetch it, or free some space"
             )
+    changed = git(Path(commit.repository), "diff", "-z", "--name-only", "--no-renames", "--diff-filter=M", commit.id)
+    Path(f"{folder}.changed").write_text(changed or "", encoding="utf-8")
     # Installing a package writes its version file, which git ignores and the package imports.
     for package in (each.parent for each in folder.rglob("__init__.py")):
         for name in _GENERATED:

@@ -54,6 +54,7 @@ def _try(file: int, kind: int) -> bool:
 def _open(name: str) -> int:
     """In a place that is the same for all users, which the temporary folder need not be."""
     path = Path(os.environ.get("MLFLOW_BENCH_LOCKS") or "/tmp", f"mlflow-bench-{name}.lock")
+    path.parent.mkdir(parents=True, exist_ok=True)
     # In a sticky folder, Linux refuses O_CREAT on another user's file.
     with suppress(FileExistsError):
         created = os.open(path, os.O_CREAT | os.O_EXCL)

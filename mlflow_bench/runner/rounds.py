@@ -20,6 +20,10 @@ from mlflow_bench.runner.trial import TrialRun
 
 _HEADROOM = 1.25
 _RESERVE_SHARE = 0.1
+_BACKGROUND = (
+    "it has background threads or processes. In lockstep, a disk or server that they wait for looks free; "
+    "if that is part of a step, use schedule=sequential"
+)
 
 
 class _NotInLockstep(Exception):
@@ -138,6 +142,10 @@ class Rounds:
             trial.advance(guard=guard)
             if trying and trial.ending is None:
                 _require_room(trial.questions[0], still_to_start=len(order) - len(trials))
+            if trial.ending is None and trial.works_in_background():
+                if trying and trial.questions[0]["fetches"]:
+                    raise _NotInLockstep("a loader fetches in the background, and would gain the other variants' turns")
+                self._context.journal.append("warning", trial=trial.number, message=_BACKGROUND)
             self._set_aside(trial)
         for turn in range(max(each.settings.steps for each in variants)):
             for position in balanced(len(variants), round + turn):

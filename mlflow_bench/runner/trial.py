@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from mlflow_bench.plan.model import VariantPlan
+from mlflow_bench.probes.tree import working_descendants
 from mlflow_bench.runner.context import Context
 from mlflow_bench.runner.diagnosis import Ending
 from mlflow_bench.runner.monitor import Monitor
@@ -85,6 +86,11 @@ class TrialRun:
             tick()
         else:
             self._close()
+
+    def works_in_background(self) -> bool:
+        """Whether, now that it is ready, it has threads or processes that may work between its steps."""
+        children = [child for pid in self._worker.link.pids.values() for child in working_descendants(pid)]
+        return bool(children or self.questions[0]["threads"])
 
     def pause(self) -> None:
         if self.ending is None:

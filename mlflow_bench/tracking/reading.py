@@ -12,6 +12,7 @@ from mlflow_bench.errors import Refusal
 from mlflow_bench.results.importers import read_result
 from mlflow_bench.results.model import PastRun, Result
 from mlflow_bench.tracking.errors import StoreError
+from mlflow_bench.tracking.records import GATE_TAG
 from mlflow_bench.tracking.store import Store, connect
 
 _RUN_ID = re.compile(r"(?<![0-9a-f])[0-9a-f]{32}(?![0-9a-f])")
@@ -64,6 +65,7 @@ def _past_run(run: Any) -> PastRun:
         fingerprint=tags["bench.fingerprint"],
         commit=tags.get("bench.git_commit"),
         dirty=tags.get("bench.git_dirty") == "true",
+        tripped_gate=tags.get(GATE_TAG) == "tripped",
         host=tags.get("bench.host"),
         memory_source=tags.get("bench.memory"),
         energy_source=None if tags.get("bench.energy", "none").startswith("none") else tags["bench.energy"],
@@ -89,4 +91,4 @@ def _fetch(store: Store, run_id: str) -> Result:
     if not variants:
         raise Refusal(f"the run {run_id} is not in the result of its parent; give the parent's id, {parent}")
     dropped: dict[str, Any] = {name: [] for name in ("comparisons", "agreements", "conclusions", "gates", "warnings")}
-    return result.model_copy(update={"variants": variants, **dropped})
+    return result.model_copy(update={"variants": variants, "excerpt": True, **dropped})

@@ -1,15 +1,16 @@
 """What a result looks like in MLflow: tags, params and metric points. It needs no mlflow itself."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from mlflow_bench.keys import TAGGED_PACKAGES, lower_is_better, spell
 from mlflow_bench.report import document, markdown
-from mlflow_bench.results.model import Result, Round, VariantResult
+from mlflow_bench.results.model import GateCheck, Result, Round, VariantResult
 
 Point = tuple[str, float, int, int]
 _LONGEST_TAG = 5000
 _LONGEST_PARAM = 6000
+GATE_TAG = "bench.gate"
 RUN_STATUS = {"finished": "FINISHED", "skipped": "FINISHED", "failed": "FAILED", "interrupted": "KILLED"}
 
 
@@ -50,6 +51,7 @@ def variant_tags(result: Result, variant: VariantResult) -> dict[str, str]:
             "memory": variant.memory_source,
             "energy": variant.energy_source or f"none: {variant.no_energy_reason or 'not measured'}",
             "warnings": "\n".join(variant.warnings),
+            "gate": "tripped" if tripped(result.gates, variant) else None,
             "verdict": conclusions[0].overall if conclusions else None,
             **{f"package.{name}": variant.packages.get(name) for name in TAGGED_PACKAGES},
         }
@@ -58,6 +60,10 @@ def variant_tags(result: Result, variant: VariantResult) -> dict[str, str]:
         {"mlflow.source.git.commit": variant.provenance["git_commit"]} if "git_commit" in variant.provenance else {}
     )
     return _cut(_common_tags(result) | {f"bench.{name}": value for name, value in own.items() if value} | commit)
+
+
+def tripped(gates: Sequence[GateCheck], variant: VariantResult) -> bool:
+    return any((g.outcome, g.case_label, g.candidate) == ("tripped", variant.case_label, variant.name) for g in gates)
 
 
 def params(variant: VariantResult) -> dict[str, str]:
@@ -104,7 +110,8 @@ def _model(variant: VariantResult) -> str:
 
 
 def _names(variant: VariantResult) -> dict[str, str]:
-    return {"role": "variant", "variant": variant.name, "case": variant.case_label, "model": _model(variant)}
+    model = variant.provenance.get("model") or _model(variant)
+    return {"role": "variant", "variant": variant.name, "case": variant.case_label, "model": model}
 
 
 def _common_tags(result: Result) -> dict[str, str]:

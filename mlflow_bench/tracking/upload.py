@@ -70,6 +70,13 @@ class Upload:
     def has_all_of(self, result: Result) -> bool:
         return bool(self._parent.data.tags.get(_UPLOADED) == _edition(result))
 
+    def has_later_than(self, result: Result) -> bool:
+        """Whether the benchmark went on in this store after `result` was written."""
+        info = self._parent.info
+        return _UPLOADED in self._parent.data.tags and (
+            info.status == "RUNNING" or (info.end_time or 0) > records.last_time_ms(result)
+        )
+
     def with_runs(self, result: Result) -> Result:
         """The result with this store's run ids. Children that are missing are made."""
         # Some scripts' files have no time, and points need one that stays the same.

@@ -28,6 +28,29 @@ class Checkout:
         self.commit = commit
         self._repository = Path(repository)
         self._folder = Path(folder)
+        changed = Path(f"{folder}.changed").read_text(encoding="utf-8").split("\0")
+        self._changed = {os.path.join(repository, name) for name in changed if name}
+        self._changed_names = {os.path.basename(path) for path in self._changed}
+        self._wrongly_used: str | None = None
+
+    def audit(self, event: str, arguments: tuple[Any, ...]) -> None:
+        """Notice a file of the working tree being read or run where the commit has another version of it."""
+        if event == "open" and not (arguments[2] or 0) & os.O_WRONLY:
+            words = arguments[:1]
+        elif event == "subprocess.Popen":
+            words = tuple(part for word in arguments[1] for part in (os.fsdecode(word), *os.fsdecode(word).split()))
+        else:
+            return
+        for path in (os.fsdecode(word) for word in words if not isinstance(word, int)):
+            if os.path.basename(path) in self._changed_names and os.path.realpath(path) in self._changed:
+                self._wrongly_used = path
+
+    def check_files(self) -> None:
+        if self._wrongly_used:
+            raise Refusal(
+                f"{self._wrongly_used} was taken from the working tree, and the commit {self.commit[:10]} has another "
+                "version of it; find it from a tracked module's place, as Path(__file__).parent / NAME"
+            )
 
     def counterpart(self, path: str | Path) -> Path | None:
         """None for a path outside the repository, or in a Python environment that lies inside it."""
@@ -92,4 +115,6 @@ def active() -> Checkout | None:
 
 def activate() -> None:
     if VARIABLE in os.environ and active() is None:
-        sys.meta_path.insert(0, Checkout(**json.loads(os.environ[VARIABLE])))
+        checkout = Checkout(**json.loads(os.environ[VARIABLE]))
+        sys.meta_path.insert(0, checkout)
+        sys.addaudithook(checkout.audit)

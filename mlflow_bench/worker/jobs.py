@@ -115,6 +115,8 @@ def _prepare(channel: Channel, job: dict[str, Any]) -> None:
             Variant(channel, each, build_config(workload, _params(workload, each))) for each in case["variants"]
         )
         workload.prepare(Case(variants, Path(case["folder"]), Path(job["cache"])))
+        if commit := checkout.active():
+            commit.check_files()
 
 
 def _run_trial(channel: Channel, job: dict[str, Any], rank: int, local_rank: int) -> None:
@@ -129,6 +131,7 @@ def _run_trial(channel: Channel, job: dict[str, Any], rank: int, local_rank: int
     workload(build_config(workload, params), trial)
     trial._loop.close()
     if commit:
+        commit.check_files()
         modules = ", ".join(commit.imported())
         trial.describe(
             git_commit=commit.commit, git_dirty="false", git_branch=job["settings"]["git_ref"], git_modules=modules

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 import time
 from collections.abc import Callable
 from typing import Any
@@ -15,11 +16,20 @@ from mlflow_bench.worker.step import Step
 from mlflow_bench.worker.windows import MIN_TIMED_SHARE, Window, sustain
 
 
+def _other_threads() -> int:
+    """Python threads that may work between steps. A progress bar's does not."""
+    return sum(
+        thread is not threading.current_thread() and type(thread).__name__ != "TMonitor"
+        for thread in threading.enumerate()
+    )
+
+
 class Loop:
     def __init__(self, channel: Channel, warmup: int, steps: int, world_size: int) -> None:
         self.device = devices.Device()
         self.peaks = Peaks()
         self.done = 0
+        self.fetches = False
         self._channel = channel
         self._warmup = warmup
         self._steps = steps
@@ -56,7 +66,8 @@ class Loop:
         self.device.synchronize()
         position = self.done - self._warmup
         if position == 0:
-            answer = self._channel.ask("ready", peak_rss_mib=lifetime_peak_mib(), **self._device_fields())
+            state = {"peak_rss_mib": lifetime_peak_mib(), "threads": _other_threads(), "fetches": self.fetches}
+            answer = self._channel.ask("ready", **state, **self._device_fields())
             self._lockstep = answer["lockstep"]
             self.peaks.start(self.device)
         elif 0 < position < self._steps and self._lockstep:
@@ -77,6 +88,7 @@ class Loop:
     def ended(self, step: Step, record: dict[str, Any]) -> None:
         self._open = None
         self._searching = False
+        self.fetches |= "fetch" in record.get("stages", ())
         self.done += 1
         self._window.add(record["time_ms"] / 1000, record.get("values", {}).get("tokens", 0.0))
         if step.phase == "energy":

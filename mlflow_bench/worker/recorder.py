@@ -11,7 +11,7 @@ from typing import Any, SupportsFloat
 
 from mlflow_bench.errors import Refusal
 from mlflow_bench.worker import devices
-from mlflow_bench.worker.names import check_name
+from mlflow_bench.worker.names import check_fact, check_name
 from mlflow_bench.worker.step import number
 
 
@@ -61,7 +61,7 @@ class Recorder:
     def describe(self, **facts: object) -> None:
         """Add provenance, as tags `bench.<name>`. `model_revision` and `data_digest` join the fingerprint."""
         for name in facts:
-            check_name(name)
+            check_fact(name)
         self._emit("facts", facts={name: str(value) for name, value in facts.items() if value is not None})
 
     def warn(self, message: str) -> None:

@@ -8,7 +8,7 @@ from time import perf_counter_ns, process_time
 from typing import TYPE_CHECKING, Any, SupportsFloat
 
 from mlflow_bench.errors import Refusal
-from mlflow_bench.worker.names import check_stage, check_value
+from mlflow_bench.worker.names import check_stage, check_value, is_work
 
 if TYPE_CHECKING:
     from mlflow_bench.worker.loop import Loop
@@ -30,7 +30,7 @@ class Step:
         self.time_ms: float | None = None
         self._loop = loop
         self._stages_ms: dict[str, float] = {}
-        self._values: dict[str, Any] = {}
+        self._values: dict[str, list[Any]] = {}
         self._samples: dict[str, list[Any]] = {}
         self._untimed_ns = 0
         self._untimed_cpu_s = 0.0
@@ -93,9 +93,11 @@ class Step:
 
         `tokens`, `<stage>_tokens` and `flops` are this rank's work in this step, and give rates.
         `loss` is checked for non-finite values and against the baseline's.
+        A name that is logged again in the same step adds up if it is such work, and is averaged otherwise.
         """
         self._require_open()
-        self._values.update(values)
+        for name, value in values.items():
+            self._values.setdefault(name, []).append(value)
 
     def observe(self, name: str, values: Iterable[SupportsFloat]) -> None:
         """Add to a distribution with many values a step, which is logged as percentiles."""
@@ -125,10 +127,11 @@ class Step:
         values = {name: self._value(name, value) for name, value in self._values.items()}
         return values, {name: [number(name, each) for each in listed] for name, listed in self._samples.items()}
 
-    def _value(self, name: str, value: Any) -> float:
+    def _value(self, name: str, logged: list[Any]) -> float:
         if name.endswith("_ms") and (stage := name.removesuffix("_ms")) in self._stages_ms:
             raise Refusal(f"the value {name} collides with the stage {stage!r}; rename one of them")
-        return number(name, value)
+        total = sum(number(name, each) for each in logged)
+        return total if is_work(name) else total / len(logged)
 
     def _require_open(self) -> None:
         if self.time_ms is not None:

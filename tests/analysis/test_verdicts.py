@@ -152,3 +152,20 @@ def test_runs_that_are_not_comparable_are_named_so_and_fail_a_gate():
 def test_results_with_nothing_in_common_are_refused():
     with pytest.raises(Refusal, match="no case and variant in common"):
         compared(result(variant("a", step_ms=[1]), variant("b", step_ms=[1])), result(variant("c", step_ms=[1])))
+
+
+@pytest.mark.parametrize("factor", [0.5, 1])
+def test_non_finite_losses_pass_no_gate(factor):
+    broken = variant("b", step_ms=scaled(factor), nan_count=[1] * 4)
+    assert [each.outcome for each in judge(result(variant("a", step_ms=STEADY), broken), {"step_ms": 0.05}).gates] == [
+        "unjudged"
+    ]
+
+
+def test_no_gate_passes_over_what_is_missing():
+    skipped = variant("c", {"status": "skipped", "requested": True, "rounds": [], "metrics": {}}, step_ms=STEADY)
+    a, b = variant("a", step_ms=STEADY), variant("b", step_ms=STEADY)
+    assert [each.fails for each in judge(result(a, b, skipped), {"step_ms": 0.05}).gates] == [False, True]
+    assert [each.fails for each in compared(result(skipped), result(skipped), step_ms=0.05).gates] == [True]
+    assert sorted(each.fails for each in compared(result(a, b), result(a), step_ms=0.05).gates) == [False, True]
+    assert [each.fails for each in compared(result(a, b), result(a, excerpt=True), step_ms=0.05).gates] == [False]

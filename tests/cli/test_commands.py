@@ -11,6 +11,7 @@ from mlflow_bench import Refusal
 from mlflow_bench.actions.compare import compare
 from mlflow_bench.actions.delivery import publish
 from mlflow_bench.actions.history import history
+from mlflow_bench.actions.importing import import_paths
 from mlflow_bench.actions.sources import load_one
 from mlflow_bench.analysis.verdicts import judge
 from mlflow_bench.results.layout import Layout
@@ -107,7 +108,9 @@ def past(inside, values, **fields):
     client = inside.client()
     for day, value in enumerate(values):
         whole = result(variant("it's", fields, step_ms=[value]), id=f"day-{day}", provenance={"git_commit": f"c{day}"})
-        run_id = client.create_run("0", 86_400_000 * day, records.variant_tags(whole, whole.variants[0])).info.run_id
+        run_id = client.create_run(
+            "0", 86_400_000 * (day + 1), records.variant_tags(whole, whole.variants[0])
+        ).info.run_id
         client.log_batch(run_id, metrics=[Metric("step_ms", value, 0, 0)])
         client.set_terminated(run_id)
 
@@ -129,16 +132,29 @@ def test_history_reads_every_page_and_marks_the_commit_that_changed(inside, monk
         history("w", "stepms", "2%", None)
 
 
-@pytest.mark.parametrize(
-    ("value", "fingerprint", "outcome"),
-    [(120, "1-same", "tripped"), (100, "1-same", "passed"), (100, "1-new", "unjudged")],
-)
-def test_a_run_is_gated_against_the_earlier_runs_with_its_fingerprint(inside, value, fingerprint, outcome):
+def test_a_run_is_gated_against_the_earlier_runs_with_its_fingerprint_and_a_retry_fails_too(inside):
     past(inside, [300, 100, 101, 99, 100, 100])
-    today = result(variant("it's", {"fingerprint": fingerprint}, step_ms=[value]))
-    publish(Upload(stores.connect(inside.uri), today, Destination()), today, Layout(inside.folder))
-    [check] = compare([today], gate="step_ms:5%", gate_history=5).gates
-    assert (check.outcome, check.fails) == (outcome, outcome != "passed")
+    outcomes = []
+    for day, (value, fingerprint) in enumerate([(120, "1-same"), (120, "1-same"), (100, "1-same"), (100, "1-new")]):
+        today = result(
+            variant("it's", {"fingerprint": fingerprint}, step_ms=[value]), id=f"new-{day}", started_at=1e9 + day
+        )
+        upload = Upload(stores.connect(inside.uri), today, Destination())
+        [check] = compare(
+            [publish(upload, today, Layout(inside.folder)).result], gate="step_ms:5%", gate_history=5
+        ).gates
+        outcomes.append((check.outcome, check.fails))
+    assert outcomes == [("tripped", True), ("tripped", True), ("passed", False), ("unjudged", True)]
+
+
+def test_an_older_copy_or_an_excerpt_never_replaces_what_is_stored(inside):
+    whole = result(variant("a", step_ms=[1, 2]), variant("b", step_ms=[1, 2]))
+    [(_, first)] = import_paths([inside.write("whole.json", whole.to_json())])
+    older = whole.model_copy(update={"status": "interrupted", "ended_at": whole.started_at + 1})
+    excerpt = load_one(first.result.variants[0].run_id)
+    paths = [inside.write("older.json", older.to_json()), inside.write("excerpt.json", excerpt.to_json())]
+    assert [delivery.is_new for _, delivery in import_paths(paths)] == [False, True]
+    assert load_one(first.result.run_id) == first.result
 
 
 def test_run_exits_3_when_its_gate_trips_or_its_history_is_too_short(bench):

@@ -143,6 +143,7 @@ def test_a_broken_suite_is_refused_with_its_file_and_line(tmp_path, lines, messa
         ("--wandb_project x", "results go to MLflow"),
         ("--output /dev/null/x.json", "is not a writable folder"),
         ("-- --lr 1", "passes nothing through"),
+        ("--note caf\udce9", "is not UTF-8 text"),
         ("stray", "unexpected argument 'stray'"),
         (f"--matrix seed={','.join(map(str, range(40)))};hold_mib={','.join(map(str, range(40)))}", "limit is 1,000"),
     ],
@@ -211,3 +212,10 @@ def test_order_is_balanced_for_place_and_for_predecessor(count):
     assert (len(places), len(set(places.values()))) == (count * count, 1)
     assert (len(neighbours), len(set(neighbours.values()))) == (count * (count - 1), 1)
     assert rows[0][0] == 0
+
+
+def test_a_second_gate_adds_to_the_first():
+    assert plan(TOY, "--gate=step_ms:5%", "--gate=peak_memory_mib:2%").gates == {
+        "step_ms": 0.05,
+        "peak_memory_mib": 0.02,
+    }

@@ -116,3 +116,22 @@ def test_a_git_ref_that_cannot_matter_is_an_error(bench, repository):
     unrelated = BENCH.replace("from mylib import core", "core = type('', (), {'EDITION': 0, 'work': int})")
     bench.write("untracked.py", unrelated)
     assert "git_ref had no effect" in bench.run("untracked.py", "--git_ref", "main", code=1).text
+
+
+def test_a_config_is_the_commit_s_or_the_trial_fails(bench, repository):
+    reads = BENCH.replace(
+        "from mylib import core", "core = type('', (), {'EDITION': int(open(PLACE).read()), 'work': int})"
+    )
+    files = {
+        "here.py": reads.replace("PLACE", "'size.txt'"),
+        "beside.py": reads.replace("PLACE", "__file__[:-9] + 'size.txt'"),
+    }
+    commit(bench, files | {"size.txt": "1"})
+    commit(bench, {"size.txt": "2"})
+    git(bench, "remote", "add", "origin", "https://not-for-logs:x@example.com/a.git")
+    outcome = bench.run("beside.py", "--vary=git_ref=HEAD~1,HEAD")
+    assert [v["metrics"]["edition"] for v in outcome.result["variants"]] == [1, 2]
+    assert outcome.result["provenance"]["git_remote"] == "https://example.com/a.git"
+    outcome = bench.run("here.py", "--vary=git_ref=HEAD~1,HEAD", code=1)
+    assert "size.txt was taken from the working tree" in outcome.variant("git_ref=HEAD~1")["reason"]
+    assert outcome.variant("git_ref=HEAD")["status"] == "finished"

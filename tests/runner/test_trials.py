@@ -289,3 +289,27 @@ def test_the_profile_is_a_separate_trial_that_names_what_changed(bench, setup, w
     [trace] = bench.folders()[0].glob("artifacts/variant-1/profile/*")
     events = json.loads(gzip.decompress(trace.read_bytes()))["traceEvents"]
     assert sum(each["name"] == culprit and each["ph"] == "X" for each in events) == 5 * 20
+
+
+def test_auto_does_not_give_a_prefetching_loader_the_other_variant_s_turns(bench):
+    bench.write(
+        "mine.py",
+        """
+        import itertools, queue, threading
+        from dataclasses import dataclass
+        from mlflow_bench import workload
+
+        @dataclass
+        class Config:
+            pass
+
+        @workload(variants={"a": {}, "b": {}}, steps=2, warmup=0, rounds=1)
+        def mine(config: Config, trial):
+            ready = queue.Queue(2)
+            threading.Thread(target=lambda: all(ready.put(n) is None for n in itertools.count()), daemon=True).start()
+            for step, batch in trial.over(iter(ready.get, None)):
+                pass
+        """,
+    )
+    assert "a loader fetches in the background" in bench.run("mine.py").variant("b")["provenance"]["schedule_reason"]
+    assert "warning: it has background threads" in bench.run("mine.py", "--schedule=lockstep").text

@@ -121,3 +121,15 @@ def test_what_would_collide_or_could_not_be_logged_is_refused(trial, misuse):
     with pytest.raises(Refusal):
         for each in trial.steps():
             misuse(each)
+
+
+def test_micro_batches_add_up_their_work_and_average_their_loss(trial, runner):
+    for each in trial.steps():
+        for loss in (1, 2):
+            each.log(tokens=100, loss=loss)
+    assert runner.steps[-1]["values"] == {"tokens": 200, "loss": 1.5}
+
+
+def test_a_fact_cannot_replace_a_tag_of_the_contract(trial):
+    with pytest.raises(Refusal, match="own tag"):
+        trial.describe(workload="chat")
