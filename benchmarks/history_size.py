@@ -45,6 +45,5 @@ with tempfile.TemporaryDirectory() as folder:
     printed = subprocess.check_output(
         [*COMMAND, "history", "spin", "--output=page.html"], env=env, cwd=folder, text=True
     )
-    print(
-        f"{printed.strip().splitlines()[0]} (one is planted), in {time.perf_counter() - start_s:.1f} s with the page (at most 20)"
-    )
+    elapsed_s = time.perf_counter() - start_s
+    print(f"{printed.strip().splitlines()[0]} (one is planted), in {elapsed_s:.1f} s with the page (at most 20)")

@@ -86,10 +86,8 @@ def step_ratio() -> None:
         for name in list(sides)[:: 1 if turn % 2 else -1]:
             times[name].append(sides[name]())
     estimate = paired(times["bare"], times["harness"])
-    low, high = estimate.interval
-    print(
-        f"step under the harness over a bare script ({fmean(times['bare']):.1f} ms): {estimate.ratio:.3f}, {low:.3f} to {high:.3f}"
-    )
+    (low, high), bare_ms = estimate.interval, fmean(times["bare"])
+    print(f"harness over a bare script ({bare_ms:.1f} ms): {estimate.ratio:.3f}, {low:.3f} to {high:.3f}")
 
 
 def empty_step() -> None:
@@ -106,9 +104,7 @@ def many_steps() -> None:
     run("empty", "--steps=1")  # The store's tables are made once.
     small_s, large_s = (wall_s(lambda steps=steps: run("empty", f"--steps={steps}")) for steps in (10_000, 100_000))
     peak_mib = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / (2**20 if sys.platform == "darwin" else 1024)
-    print(
-        f"100,000 steps into SQLite: {large_s:.0f} s, {large_s / small_s:.1f} times 10,000; the runner peaked at {peak_mib:.0f} MiB"
-    )
+    print(f"100,000 steps into SQLite: {large_s:.0f} s, {large_s / small_s:.1f} times 10,000; peak {peak_mib:.0f} MiB")
 
 
 # `many` is first, so that no earlier child sets its peak.

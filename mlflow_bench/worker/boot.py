@@ -4,6 +4,7 @@ It lends that interpreter this one package and nothing else of the runner's envi
 is outside the `__main__` guard so that processes spawned by a workload get it too.
 """
 
+import gc
 import importlib.util
 import os
 import sys
@@ -31,4 +32,6 @@ if "MLFLOW_BENCH_CHECKOUT" in os.environ:
 if __name__ == "__main__":
     from mlflow_bench.worker.jobs import main
 
-    sys.exit(main(sys.argv[1]))
+    status = main(sys.argv[1])
+    gc.freeze()  # Collecting a framework's objects at exit takes a second, and frees nothing that matters.
+    sys.exit(status)

@@ -14,12 +14,13 @@ _MODES = {"true": "foreach", "1": "foreach", "yes": "foreach", "false": "loop", 
 class Config:
     layout: Literal["fragmented", "fused"] = param("fragmented", "a tensor per expert, or one for all of a layer's")
     experts: int = param(8, "experts in a layer", minimum=1)
-    adamw: Literal["foreach", "loop", "fused"] = param("foreach", "AdamW's implementation; loop is foreach=False")
+    adamw: Literal["foreach", "loop", "fused"] = param("loop", "loop is foreach=False, and torch's default on a CPU")
     layers: int = param(2, "MoE layers", minimum=1)
     hidden: int = param(7168, "the model's hidden size", minimum=1)
     intermediate: int = param(2048, "an expert's intermediate size", minimum=1)
     rank: int = param(8, "LoRA's rank", minimum=1)
     dtype: Literal["bfloat16", "float32"] = param("bfloat16", "of the parameters, gradients and AdamW's state")
+    keep_freed_memory: bool | None = param(None, "malloc gives nothing back to the kernel; by default where possible")
 
     @property
     def shapes(self) -> list[tuple[int, int]]:

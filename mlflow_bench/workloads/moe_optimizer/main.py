@@ -7,6 +7,7 @@ from typing import Any
 from mlflow_bench import Trial, workload
 from mlflow_bench.workloads.moe_optimizer.adapters import Adapters
 from mlflow_bench.workloads.moe_optimizer.config import Config, translate
+from mlflow_bench.workloads.moe_optimizer.heap import keep_freed_memory
 from mlflow_bench.workloads.moe_optimizer.memory import refuse_what_cannot_fit
 
 LEARNING_RATE = 1e-4
@@ -24,7 +25,7 @@ def make_optimizer(config: Config, parameters: list[Any]) -> Any:
 
 @workload(
     variants={"fragmented": {"layout": "fragmented"}, "fused": {"layout": "fused"}},
-    matrix={"experts": [1, 8, 64], "adamw": ["foreach"]},
+    matrix={"experts": [1, 8, 64], "adamw": ["loop"]},
     prepare=refuse_what_cannot_fit,
     requires=["torch"],
     install="pip install 'mlflow-bench[moe-optimizer]'",
@@ -38,7 +39,9 @@ def make_optimizer(config: Config, parameters: list[Any]) -> Any:
 def moe_optimizer(config: Config, trial: Trial) -> None:
     import torch
 
-    adapters = Adapters(config, trial.use_torch(), trial.seed)
+    device = trial.use_torch()
+    trial.effective(keep_freed_memory=keep_freed_memory(config.keep_freed_memory, on_cpu=device.type == "cpu"))
+    adapters = Adapters(config, device, trial.seed)
     optimizer = make_optimizer(config, adapters.parameters)
     trial.record(tensors=len(adapters.parameters), elements=sum(each.numel() for each in adapters.parameters))
 
