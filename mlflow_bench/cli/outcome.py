@@ -43,6 +43,7 @@ def _show(outcome: "Outcome") -> None:
         lines.append(Line(f"The run:       {store.run_link(result.experiment_id, result.run_id)}"))
         for label, variants in result.cases().items():
             if len(run_ids := [each.run_id for each in variants if each.run_id and each.rounds]) > 1:
-                link = store.side_by_side_link(result.experiment_id, run_ids)
-                lines.append(Line(f"Side by side{f' ({label})' if label else ''}:  {link}"))
+                which = f" ({label})" if label else ""
+                lines.append(Line(f"Side by side:  {store.side_by_side_link(result.experiment_id, run_ids)}{which}"))
+                lines.append(Line(f"Curves:        {store.curves_link(result.experiment_id, run_ids)}{which}"))
     terminal.show([*document.summary(result), *lines])

@@ -102,8 +102,14 @@ class Store:
         return f"{self._ui}/#/experiments/{experiment_id}/runs/{run_id}?workflowType=machine_learning"
 
     def side_by_side_link(self, experiment_id: str, run_ids: Sequence[str]) -> str:
-        runs, experiments = (quote(dumps(ids, separators=(",", ":"))) for ids in (list(run_ids), [experiment_id]))
-        return f"{self._ui}/#/compare-runs?runs={runs}&experiments={experiments}"
+        return f"{self._ui}/#/compare-runs?{_query(runs=run_ids, experiments=[experiment_id])}"
+
+    def curves_link(self, experiment_id: str, run_ids: Sequence[str]) -> str:
+        """The side-by-side view has no curves; this one starts with the step times, and offers the others."""
+        query = _query(
+            runs=run_ids, metric="step/time_ms", experiments=[experiment_id], plot_metric_keys=["step/time_ms"]
+        )
+        return f"{self._ui}/#/metric?{query}&x_axis=step"
 
     @property
     def _ui(self) -> str:
@@ -111,6 +117,10 @@ class Store:
             return "http://127.0.0.1:5000"
         parts = urlsplit(self.uri)
         return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path.rstrip('/')}"
+
+
+def _query(**values: object) -> str:
+    return "&".join(f"{name}={quote(dumps(value, separators=(',', ':')))}" for name, value in values.items())
 
 
 def configured_uri() -> str:

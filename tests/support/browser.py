@@ -22,7 +22,8 @@ def browser_page(width=1400, height=1000):
 
 def open_report(page, server, result):
     """The report's frame, inside MLflow's artifact viewer."""
+    page.goto("about:blank")  # Or the frame of the report before might still be there.
     page.goto(f"{server.uri}/#/experiments/{result['experiment_id']}/runs/{result['run_id']}/artifacts/report.html")
-    frame = page.frame_locator("iframe.html-iframe")
+    frame = page.frame_locator("iframe#html")
     frame.locator("h1").wait_for()
     return frame

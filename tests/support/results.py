@@ -1,8 +1,11 @@
 """Results with chosen values, for testing what is made of them."""
 
+from pathlib import Path
 from statistics import fmean
 
 from mlflow_bench.results.model import Result, Round, VariantResult
+
+STORED = Path(__file__).parents[1] / "results" / "schema_1"
 
 
 def variant(name, fields=None, **by_round):
