@@ -135,7 +135,7 @@ def run(target: str | os.PathLike[str] | Workload, /, **options: object) -> Benc
             outcome = run_plan(plan, stop)
         except Interrupted:
             raise KeyboardInterrupt from None
-    if outcome.result.status == "interrupted":  # Ctrl-C must also end a loop of runs.
+    if stop.asked:  # Ctrl-C must also end a loop of runs, which a pre-empted job must not.
         raise KeyboardInterrupt(f"the rounds so far are kept in {outcome.layout.folder}")
     result = BenchmarkResult(**dict(outcome.result))
     result.warnings.extend(outcome.problems)

@@ -69,8 +69,10 @@ def _known_values() -> list[str]:
 
 
 def _redact(text: str, known: list[str]) -> str:
+    if "://" in text:
+        text = _URL_USER.sub(MASK, text)
     for value in known:
         text = text.replace(value, MASK)
     if "://" in text:
-        text = _URL_PASSWORD.sub(rf"\1{MASK}", _URL_USER.sub(MASK, text))
+        text = _URL_PASSWORD.sub(rf"\1{MASK}", text)
     return _KNOWN_TOKEN.sub(MASK, _ASSIGNMENT.sub(rf"\1{MASK}", text))

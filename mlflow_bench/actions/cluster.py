@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 
 from mlflow_bench.actions.courier import Courier
-from mlflow_bench.actions.run import Outcome, conclude, courier_for
+from mlflow_bench.actions.run import Outcome, begin, conclude, courier_for
 from mlflow_bench.cluster.config import SlurmConfig, read_config
 from mlflow_bench.cluster.jobs import Jobs
 from mlflow_bench.cluster.slurm import SlurmError, require_slurm
@@ -34,10 +34,7 @@ def run(plan: Plan, stop: Stop) -> Outcome:
     with _on_login_node(plan, stop, layout) as context:
         courier = courier_for(context)
         try:
-            benchmark.write_header(context)
-            for warning in plan.warnings:
-                context.progress.say(f"warning: {warning}")
-            courier.open()
+            begin(context, courier)
             stop.check()
             jobs = Jobs(layout, context.journal, context.progress.say)
             _submit(context, jobs, config)

@@ -43,10 +43,7 @@ def run(plan: Plan, stop: Stop) -> Outcome:
     with benchmark.started(plan, stop, benchmark.new_layout()) as context:
         courier = courier_for(context)
         try:
-            benchmark.write_header(context)
-            for warning in plan.warnings:
-                context.progress.say(f"warning: {warning}")
-            courier.open()
+            begin(context, courier)
             prepared = prepare(context)
         except BaseException as error:
             courier.cancel(redact(str(error)) or "interrupted before the first trial")
@@ -57,6 +54,14 @@ def run(plan: Plan, stop: Stop) -> Outcome:
 
 def courier_for(context: Context) -> Courier:
     return Courier(context.layout, context.journal, context.progress.say, offline=context.plan.settings.offline)
+
+
+def begin(context: Context, courier: Courier) -> None:
+    """Put a new benchmark on record, in its journal and in MLflow."""
+    benchmark.write_header(context)
+    for warning in context.plan.warnings:
+        context.progress.say(f"warning: {warning}")
+    courier.open()
 
 
 def complete(context: Context, prepared: dict[int, dict[str, Any]], courier: Courier) -> Outcome:

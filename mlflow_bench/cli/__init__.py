@@ -1,5 +1,6 @@
 """The `mlflow-bench` command. Each subcommand imports its work only when it runs, so help is instant."""
 
+import errno
 import os
 import signal
 import sys
@@ -12,6 +13,7 @@ from mlflow_bench import __version__
 from mlflow_bench.cli import compare, doctor, export, history, importing, listing, report, resume, run, sync
 from mlflow_bench.cli.status import BAD_INPUT, INTERRUPTED
 from mlflow_bench.errors import Refusal
+from mlflow_bench.home import home
 from mlflow_bench.redaction import redact
 from mlflow_bench.tracking.store import MLFLOW_DEFAULTS
 
@@ -37,6 +39,12 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
         status = commands.main(arguments, prog_name="mlflow-bench", standalone_mode=False)
     except Refusal as refusal:
         click.echo(f"error: {redact(str(refusal))}", err=True)
+        status = BAD_INPUT
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        where = error.filename or f"{home()} or the temporary folder"
+        click.echo(f"error: the disk is full at {where}; free some space, then `mlflow-bench resume`", err=True)
         status = BAD_INPUT
     except click.ClickException as error:
         error.show()

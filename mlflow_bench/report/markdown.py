@@ -8,8 +8,8 @@ from mlflow_bench.report.document import Block, Heading, Line
 
 def escape(text: str) -> str:
     """An underscore inside a word is no markup, so metric keys stay readable."""
-    text = re.sub(r"[\\`*\[\]|~#!$]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", " ".join(text.split()))
-    return text.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
+    text = re.sub(r"[\\`*\[\]|~#!]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", " ".join(text.split()))
+    return text.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;").replace("$", "&#36;")
 
 
 def render(blocks: Sequence[Block]) -> str:

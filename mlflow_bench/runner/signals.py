@@ -24,8 +24,12 @@ class Stop:
         # SIGTERM to `mlflow run` does not reach us: we only lose our parent.
         self._parent = int(os.environ.pop("MLFLOW_BENCH_PARENT", 0))
 
+    @property
+    def asked(self) -> bool:
+        return self._asked_at_s is not None or self._parent not in (0, os.getppid())
+
     def check(self) -> None:
-        if self._asked_at_s is not None or (self._parent and os.getppid() != self._parent):
+        if self.asked:
             raise Interrupted
 
     @contextmanager

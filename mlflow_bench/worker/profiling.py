@@ -57,7 +57,13 @@ class _CallProfiler:
                 if event == "c_call"
                 else f"{code.co_name} ({Path(code.co_filename).name})"
             )
-            self._stack.append([None if code.co_filename.startswith(_OURS) else name, now_ns, 0])
+            # The harness is left out, with what it asks of the standard library, but not a user's loader.
+            for_us = (
+                self._stack
+                and self._stack[-1][0] is None
+                and frame.f_globals.get("__name__", "").partition(".")[0] in sys.stdlib_module_names
+            )
+            self._stack.append([None if for_us or code.co_filename.startswith(_OURS) else name, now_ns, 0])
         elif self._stack:
             name, start_ns, callees_ns = self._stack.pop()
             if self._stack:
@@ -84,13 +90,13 @@ class ProfilingChannel(Channel):
 
     def ask(self, question: str, /, **fields: Any) -> dict[str, Any]:
         if question == "measured":
-            self._trace.parent.mkdir(parents=True, exist_ok=True)
             largest = sorted(self._profiler.stop(self._trace).items(), key=lambda each: -each[1])[:_MOST_OPERATORS]
             self.emit(
                 "operators", clock=self._profiler.clock, times_ms={name: ms / self._steps for name, ms in largest}
             )
         answer = super().ask(question, **fields)
         if question == "ready":
+            self._trace.parent.mkdir(parents=True, exist_ok=True)
             uses_torch = "torch" in sys.modules and not fields["memory_source"].startswith(("mlx", "nvml"))
             self._profiler: Any = _TorchProfiler(fields["device"] == "cuda") if uses_torch else _CallProfiler()
         return answer

@@ -284,7 +284,7 @@ def test_the_profile_is_a_separate_trial_that_names_what_changed(bench, setup, w
     slow = outcome.variant("times=20")
     assert [len(each["steps"]["time_ms"]) for each in slow["rounds"]] == [8]
     assert culprit in slow["operators_ms"]
-    assert culprit not in outcome.variant("times=0")["operators_ms"]
+    assert outcome.variant("times=0")["operators_ms"] == {}
     assert outcome.text.partition("changed most")[2].splitlines()[2].startswith(culprit)
     [trace] = bench.folders()[0].glob("artifacts/variant-1/profile/*")
     events = json.loads(gzip.decompress(trace.read_bytes()))["traceEvents"]
