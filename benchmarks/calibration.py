@@ -32,7 +32,7 @@ def benchmark(variants: str, schedule: str):
 def verdicts(count: int) -> None:
     for title, variants, target in (
         ("the same code", "{a: , b: }", "at most 10% better or worse, at most 2% tripped"),
-        ("10% more work", "{a: , b: {iterations: 110000}}", "at least 90% worse"),
+        ("10% more work", "{a: , b: {iterations: 55000}}", "at least 90% worse"),
     ):
         found = [benchmark(variants, "lockstep") for _ in range(count)]
         counts = dict(Counter(each.verdict for each, _ in found))

@@ -7,7 +7,7 @@ from mlflow_bench import Trial, workload
 
 @dataclass(frozen=True)
 class Config:
-    iterations: int = 100_000
+    iterations: int = 50_000
 
 
 def work(iterations: int) -> int:
