@@ -1,5 +1,6 @@
 import random
 import re
+import venv
 from collections import Counter
 from itertools import pairwise
 
@@ -212,6 +213,12 @@ def test_order_is_balanced_for_place_and_for_predecessor(count):
     assert (len(places), len(set(places.values()))) == (count * count, 1)
     assert (len(neighbours), len(set(neighbours.values()))) == (count * (count - 1), 1)
     assert rows[0][0] == 0
+
+
+def test_another_interpreter_is_told_to_install_the_framework_alone(tmp_path):
+    venv.create(tmp_path)
+    with pytest.raises(Refusal, match=re.escape(f"install with: {tmp_path}/bin/python -m pip install torch")):
+        plan("moe_optimizer", "--python", tmp_path)
 
 
 def test_a_second_gate_adds_to_the_first():
