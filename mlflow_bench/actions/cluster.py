@@ -18,6 +18,7 @@ from mlflow_bench.results.journal import Busy, Journal, read_header, read_journa
 from mlflow_bench.results.layout import Layout
 from mlflow_bench.runner import benchmark
 from mlflow_bench.runner.context import Context
+from mlflow_bench.runner.forking import Forker
 from mlflow_bench.runner.progress import Progress
 from mlflow_bench.runner.signals import Interrupted, Stop
 
@@ -89,7 +90,8 @@ def _ready(plan: Plan, layout: Layout) -> SlurmConfig:
 def _on_login_node(plan: Plan, stop: Stop, layout: Layout) -> Iterator[Context]:
     """No worker starts here, so there is no lock on the machine, no sensor and no scratch folder."""
     with closing(Progress(plan)) as progress, closing(Journal(layout.journal)) as journal:
-        yield Context(plan, "", layout, layout.folder, journal, Sensors(()), progress, stop.check)
+        forker = Forker(plan, "", stop.check)
+        yield Context(plan, "", layout, layout.folder, journal, Sensors(()), progress, forker, stop.check)
 
 
 def _submit(context: Context, jobs: Jobs, config: SlurmConfig) -> None:

@@ -43,6 +43,7 @@ def run(plan: Plan, stop: Stop) -> Outcome:
     with benchmark.started(plan, stop, benchmark.new_layout()) as context:
         courier = courier_for(context)
         try:
+            context.forker.choose(plan.cases[0].variants)  # It imports the framework while we import MLflow.
             begin(context, courier)
             prepared = prepare(context)
         except BaseException as error:

@@ -62,6 +62,9 @@ class Inspector:
         """Let the workload's config refuse these values."""
         self._ask(do="check", target=target, params=params)
 
+    def preload(self, target: str, params: dict[str, Any]) -> tuple[str, ...]:
+        return tuple(self._ask(do="preload", target=target, params=params))
+
     def missing(self, modules: list[str]) -> list[str]:
         return list(self._ask(do="missing", modules=modules))
 

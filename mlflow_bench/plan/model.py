@@ -29,6 +29,7 @@ class Settings:
 
     rounds: int = param(6, "trials per variant; a verdict needs 2 or more", minimum=1, maximum=1000)
     schedule: Literal["auto", "sequential", "lockstep"] = param("auto", "how a round's trials take turns")
+    spawn: bool = param(False, "start every trial from scratch, also where it could be forked after the imports")
     sensors: str = param("auto", "energy sensors: auto, none, or a list such as nvml:0,rapl")
     energy_window: float = param(5.0, "seconds of sustained work behind an energy figure", minimum=1, maximum=3600)
     watts_per_core: float | None = param(None, "gives an estimate of energy from CPU time", minimum=0.001, maximum=1000)
@@ -115,6 +116,8 @@ class CasePlan:
 
 @dataclass(frozen=True)
 class Plan:
+    """`preloads` has the modules to import before a fork, by the id of each variant that names any."""
+
     workload: WorkloadSpec
     cases: tuple[CasePlan, ...]
     settings: Settings
@@ -122,3 +125,4 @@ class Plan:
     gates: dict[str, float]
     arguments: tuple[str, ...]
     warnings: list[str] = field(default_factory=list)
+    preloads: dict[int, tuple[str, ...]] = field(default_factory=dict)

@@ -45,7 +45,8 @@ def plan_from_arguments(arguments: Sequence[str]) -> Plan:
         plan = _assemble(workload, words, layers, tuple(arguments))
         checks.check_settings(plan)
         checks.check_with_workload(plan, inspector)
-    return plan
+        preloads = {each.id: inspector.preload(target, each.params) for case in plan.cases for each in case.variants}
+    return replace(plan, preloads={number: modules for number, modules in preloads.items() if modules})
 
 
 def _inspect(stack: ExitStack, target: str, layers: list[Options]) -> tuple[Inspector, WorkloadSpec]:

@@ -22,6 +22,7 @@ from mlflow_bench.results.journal import SCHEMA, Journal, read_journal
 from mlflow_bench.results.layout import Layout
 from mlflow_bench.runner.context import Context
 from mlflow_bench.runner.exclusion import alone
+from mlflow_bench.runner.forking import Forker
 from mlflow_bench.runner.guardian import guarding
 from mlflow_bench.runner.nodes import Followers, follow
 from mlflow_bench.runner.preparation import prepare
@@ -45,8 +46,9 @@ def started(plan: Plan, stop: Stop, layout: Layout) -> Iterator[Context]:
         closing(Journal(layout.journal)) as journal,
         tempfile.TemporaryDirectory(prefix="bench-data-", ignore_cleanup_errors=True) as scratch,
         guarding(mark),
+        closing(Forker(plan, mark, stop.check)) as forker,
     ):
-        yield Context(plan, mark, layout, Path(scratch), journal, sensors, progress, stop.check)
+        yield Context(plan, mark, layout, Path(scratch), journal, sensors, progress, forker, stop.check)
 
 
 def write_header(context: Context) -> None:
@@ -80,6 +82,7 @@ def measure(
     followers, status = Followers(context), "interrupted"
     try:
         followers.gather()
+        context.forker.settle()
         context.sensors.measure_idle()
         context.progress.begin({n: earlier.rounds_done.get(n, 0) for n in prepared.keys() - earlier.dropped})
         rounds = Rounds(context, prepared, followers, between_rounds, earlier)

@@ -9,6 +9,7 @@ from mlflow_bench.plan.model import Plan, VariantPlan
 from mlflow_bench.probes.energy.sensors import Sensors
 from mlflow_bench.results.journal import Journal
 from mlflow_bench.results.layout import Layout
+from mlflow_bench.runner.forking import Forker
 from mlflow_bench.runner.progress import Progress
 
 
@@ -23,6 +24,7 @@ class Context:
     journal: Journal
     sensors: Sensors
     progress: Progress
+    forker: Forker
     check: Callable[[], None]
 
     def case_folder(self, variant: VariantPlan) -> Path:

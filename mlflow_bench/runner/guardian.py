@@ -9,12 +9,17 @@ import signal
 import subprocess
 import sys
 import time
+import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 import psutil
 
 MARK = "MLFLOW_BENCH_TRIAL"
+
+
+def new_mark(prefix: str) -> str:
+    return f"{prefix}-{uuid.uuid4().hex}"
 
 
 def marked(prefix: str) -> set[psutil.Process]:

@@ -1,16 +1,36 @@
-"""The command and the environment that start a worker, alone or under torchrun."""
+"""Starting a worker from scratch, alone or under torchrun."""
 
 import os
+import subprocess
 import sys
 from pathlib import Path
 
 import psutil
 
-from mlflow_bench.link import BOOT
+from mlflow_bench.errors import Refusal
+from mlflow_bench.link import BOOT, Link
 from mlflow_bench.plan.model import Settings, TrialSettings
+from mlflow_bench.runner import guardian
 
 _THREADS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "VECLIB_MAXIMUM_THREADS")
 _OURS = ("MLFLOW_RUN_ID", "MLFLOW_BENCH_PARENT", "MLFLOW_BENCH_PYTHON", "MLFLOW_BENCH_CWD", "MLFLOW_BENCH_CHECKOUT")
+
+
+def spawn(command: list[str], env: dict[str, str], link: Link, mark: str) -> subprocess.Popen[bytes]:
+    """If it cannot be started, the link is closed."""
+    try:
+        with (link.folder / "output").open("ab") as file:
+            return subprocess.Popen(
+                command,
+                env=env | {guardian.MARK: mark},
+                stdin=subprocess.DEVNULL,
+                stdout=file,
+                stderr=file,
+                start_new_session=True,
+            )
+    except OSError as error:
+        link.close()
+        raise Refusal(f"cannot start a worker: {error}; check the python setting") from None
 
 
 def command(trial: TrialSettings, whole: Settings, folder: Path, world_size: int) -> list[str]:

@@ -80,6 +80,8 @@ def _run_worker(context: Context, cases: dict[int, list[VariantPlan]]) -> Worker
     ]
     job = {"kind": "prepare", "stamp": {}, "world_size": 1, "cache": str(cache), "cases": listed}
     context.progress.say(f"preparing {context.plan.workload.name}")
+    context.forker.choose([each for own in cases.values() for each in own])
+    context.forker.settle()
     worker = WorkerProcess(context, first, job, context.layout.preparation_output(first.id))
     try:
         worker.advance(lambda: None)

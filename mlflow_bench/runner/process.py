@@ -3,9 +3,7 @@
 import json
 import os
 import signal
-import subprocess
 import time
-import uuid
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -13,7 +11,6 @@ from typing import Any
 
 import psutil
 
-from mlflow_bench.errors import Refusal
 from mlflow_bench.link import Link
 from mlflow_bench.plan.model import VariantPlan
 from mlflow_bench.probes.tree import descendants
@@ -41,7 +38,7 @@ class WorkerProcess:
         first = whole.node_rank * local_ranks if self._world_size > 1 else 0
         self._ranks = range(first, first + local_ranks)
         self._counts_output = job["kind"] == "prepare"
-        self._mark = f"{context.mark}-{uuid.uuid4().hex}"
+        self._mark = guardian.new_mark(context.mark)
         self.link = Link(job | {"target": context.plan.workload.target})
         self.events: list[dict[str, Any]] = []
         self.steps_done = 0
@@ -54,19 +51,12 @@ class WorkerProcess:
         self._paused: set[psutil.Process] = set()
         self._progress_s = self._collected_s = time.monotonic()
         self._last_word_s: float | None = None
-        try:
-            with (self.link.folder / "output").open("ab") as file:
-                self._process = subprocess.Popen(
-                    launch.command(settings, whole, self.link.folder, self._world_size),
-                    env=launch.environment(settings, whole, self._world_size) | env | {guardian.MARK: self._mark},
-                    stdin=subprocess.DEVNULL,
-                    stdout=file,
-                    stderr=file,
-                    start_new_session=True,
-                )
-        except OSError as error:
-            self.link.close()
-            raise Refusal(f"cannot start a worker: {error}; check the python setting") from None
+        self._process = context.forker.fork(self.link.folder, self._mark) or launch.spawn(
+            launch.command(settings, whole, self.link.folder, self._world_size),
+            launch.environment(settings, whole, self._world_size) | env,
+            self.link,
+            self._mark,
+        )
 
     def advance(self, tick: Callable[[], None]) -> list[dict[str, Any]] | None:
         """Run until every rank has asked something, and return that; or until the end, and return None.

@@ -61,7 +61,9 @@ class Rounds:
         for round in range(first, whole.rounds + whole.profile):
             if self._dropped.issuperset(ids):
                 break
+            context.forker.choose(variants)
             self._between_rounds()
+            context.forker.settle()
             self._concluded = []
             before = read_host()
             if round == whole.rounds:

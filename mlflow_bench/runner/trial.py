@@ -59,6 +59,8 @@ class TrialRun:
             host = socket.gethostname()
             context.journal.append("trial", trial=number, variant=variant.id, round=round, host=host, at=time.time())
         self._worker = WorkerProcess(context, variant, job, context.layout.output(variant.id, round))
+        obstacle = context.forker.obstacle
+        context.journal.append("facts", trial=number, facts={"start": f"spawned: {obstacle}" if obstacle else "forked"})
         self._monitor = Monitor(
             context.journal.append, context.sensors, whole.node_rank, number, self._worker.link.pids
         )

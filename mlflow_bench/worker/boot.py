@@ -1,4 +1,4 @@
-"""Starts a worker: `python boot.py FOLDER`, under any interpreter of Python 3.10 or newer.
+"""Starts a worker: `python boot.py FOLDER [template]`, under any interpreter of Python 3.10 or newer.
 
 It lends that interpreter this one package and nothing else of the runner's environment. The lending
 is outside the `__main__` guard so that processes spawned by a workload get it too.
@@ -32,6 +32,10 @@ if "MLFLOW_BENCH_CHECKOUT" in os.environ:
 if __name__ == "__main__":
     from mlflow_bench.worker.jobs import main
 
+    if sys.argv[2:] == ["template"]:
+        from mlflow_bench.worker.template import serve
+
+        sys.argv[1:] = [serve(sys.argv[1])]
     status = main(sys.argv[1])
     gc.freeze()  # Collecting a framework's objects at exit takes a second, and frees nothing that matters.
     sys.exit(status)

@@ -40,3 +40,8 @@ class Channel:
             os._exit(1)  # The runner is gone, so nobody would read what we measure.
         answer: dict[str, Any] = json.loads(line)
         return answer
+
+    def close(self) -> None:
+        os.close(self._events)
+        self._answers.close()
+        self._socket.close()

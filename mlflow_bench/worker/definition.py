@@ -47,6 +47,7 @@ class Workload:
     prepare: Callable[[Case[Any]], None] | None
     requires: Sequence[str]
     install: str
+    preload: Sequence[str] | Callable[[Any], Sequence[str]]
     aliases: Mapping[str, str]
     translate: Callable[[dict[str, str]], dict[str, str]] | None
     passthrough: str | None
@@ -90,6 +91,7 @@ def workload(
     prepare: Callable[[Case[Any]], None] | None = None,
     requires: Sequence[str] = (),
     install: str = "",
+    preload: Sequence[str] | Callable[[Any], Sequence[str]] = (),
     aliases: Mapping[str, str] | None = None,
     translate: Callable[[dict[str, str]], dict[str, str]] | None = None,
     passthrough: str | None = None,
@@ -106,6 +108,8 @@ def workload(
         prepare: Runs once per case before any trial, untimed, in a worker.
         requires: Modules that a trial's interpreter must have.
         install: The command that installs them.
+        preload: Modules that every trial imports anyway, or a function from the config to them. Where it is
+            safe, they and the workload's file are imported once, and trials are forked from that process.
         aliases: Other spellings of parameters and settings, as `{"iters": "steps"}`.
         translate: Rewrites the options of the command line, and then of a suite's top level, where
             renaming is not enough. Names come with `_` and after `aliases`. Values are text; a
@@ -125,6 +129,7 @@ def workload(
             prepare=prepare,
             requires=requires,
             install=install,
+            preload=preload,
             aliases=aliases or {},
             translate=translate,
             passthrough=passthrough,

@@ -66,7 +66,6 @@ def _explain(error: BaseException) -> str:
 
 def _answer_questions(channel: Channel) -> None:
     """The runner imports no workload, since one may import a framework at its top."""
-    loaded: dict[str, Workload] = {}
     reply: dict[str, Any] = {}
     while question := channel.ask("next", **reply):
         try:
@@ -76,10 +75,7 @@ def _answer_questions(channel: Channel) -> None:
             if question["do"] == "packages":
                 reply = {"value": environment.packages()}
                 continue
-            target = question["target"]
-            if target not in loaded:
-                loaded[target] = load(target)
-            reply = {"value": _answer(loaded[target], question)}
+            reply = {"value": _answer(load(question["target"]), question)}
         except (Exception, SystemExit) as error:
             reply = {"error": _explain(error), "refused": isinstance(error, Refusal)}
 
@@ -89,7 +85,10 @@ def _answer(workload: Workload, question: dict[str, Any]) -> Any:
         return describe(workload)
     if question["do"] == "translate":
         return workload.translate(question["options"]) if workload.translate else question["options"]
-    build_config(workload, question["params"])
+    config = build_config(workload, question["params"])
+    if question["do"] == "preload":
+        modules = workload.preload(config) if callable(workload.preload) else workload.preload
+        return [modules] if isinstance(modules, str) else list(modules)
     return None
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
 import importlib.util
 import sys
@@ -19,6 +20,7 @@ def split_target(target: str) -> tuple[str, str]:
     return (source, name) if colon and not target.lower().endswith(".py") else (target, "")
 
 
+@functools.cache
 def load(target: str) -> Workload:
     source, name = split_target(target)
     module = _import_file(Path(source)) if source.lower().endswith(".py") else importlib.import_module(source)

@@ -11,7 +11,7 @@ from mlflow_bench.workloads.generate import checkpoint, engines, flags, timing
 from mlflow_bench.workloads.generate.config import Config
 from mlflow_bench.workloads.generate.engines import GREEDY, Sampling
 from mlflow_bench.workloads.generate.prompts import Prompts, check_fit, tokenize_once
-from mlflow_bench.workloads.shared.models import ModelFiles, fetch_model
+from mlflow_bench.workloads.shared.models import TRANSFORMERS_MODULES, ModelFiles, fetch_model
 
 _SHOWN_CHARACTERS = 2000
 
@@ -54,6 +54,7 @@ def prepare(case: Case[Config]) -> None:
     prepare=prepare,
     requires=["transformers"],
     install="pip install 'mlflow-bench[generate]'",
+    preload=lambda config: TRANSFORMERS_MODULES if config.engine == "transformers" else (),
     aliases=flags.ALIASES,
     translate=flags.translate,
     steps=3,

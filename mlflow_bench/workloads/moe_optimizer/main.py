@@ -29,6 +29,7 @@ def make_optimizer(config: Config, parameters: list[Any]) -> Any:
     prepare=refuse_what_cannot_fit,
     requires=["torch"],
     install="pip install 'mlflow-bench[moe-optimizer]'",
+    preload=["torch", "torch._dynamo"],  # An optimizer imports the second.
     aliases={"inter": "intermediate", "iters": "steps"},
     translate=translate,
     device="cpu",

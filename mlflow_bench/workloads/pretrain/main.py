@@ -13,6 +13,7 @@ from mlflow_bench.workloads.pretrain.model import load
 from mlflow_bench.workloads.pretrain.parallel import place
 from mlflow_bench.workloads.pretrain.prepare import prepare
 from mlflow_bench.workloads.pretrain.training import Training, no_stage
+from mlflow_bench.workloads.shared.models import TRANSFORMERS_MODULES
 
 # bfloat16 keeps 8 bits, and kernels that add in another order drift apart by a few of its roundings.
 LOW_PRECISION_TOLERANCE = 2e-2
@@ -22,6 +23,7 @@ LOW_PRECISION_TOLERANCE = 2e-2
     prepare=prepare,
     requires=["torch", "transformers"],
     install="pip install 'mlflow-bench[pretrain]'",
+    preload=TRANSFORMERS_MODULES,
     aliases=ALIASES,
     translate=translate,
     distributed=True,

@@ -10,6 +10,9 @@ from typing import Any
 
 from mlflow_bench import Refusal
 
+# What loading any model with transformers imports. None of it starts a GPU's driver.
+TRANSFORMERS_MODULES = ("torch", "transformers.modeling_utils", "transformers.models.auto.modeling_auto")
+
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.tiktoken", "*.jinja", "*.py"]
 # The first kind that a repository has is taken; many hold the same weights in several.
 _WEIGHT_FILES = (["model*.safetensors"], ["pytorch_model*.bin"])

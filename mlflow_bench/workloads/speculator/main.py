@@ -5,6 +5,7 @@ from __future__ import annotations
 from argparse import Namespace
 
 from mlflow_bench import Trial, workload
+from mlflow_bench.workloads.shared.models import TRANSFORMERS_MODULES
 from mlflow_bench.workloads.speculator.adapter import library_placed, make_trainer, parallelism, start_torch
 from mlflow_bench.workloads.speculator.batches import real_batches, synthetic_batch, synthetic_batches
 from mlflow_bench.workloads.speculator.config import Config, translate
@@ -17,6 +18,8 @@ from mlflow_bench.workloads.speculator.timing import TimedLoader
     prepare=prepare,
     requires=["speculators"],
     install="pip install 'mlflow-bench[speculator]'",
+    # Not speculators itself: importing it asks for a GPU.
+    preload=TRANSFORMERS_MODULES,
     aliases={
         "warmup_steps": "warmup",
         "measured_steps": "steps",

@@ -1,0 +1,147 @@
+"""Starting workers by forking a template that has imported their framework, where that is safe."""
+
+import ctypes
+import os
+import shutil
+import signal
+import sys
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from mlflow_bench.link import BOOT, Link
+from mlflow_bench.plan.model import Plan, VariantPlan
+from mlflow_bench.runner import guardian, launch
+
+_SET_SUBREAPER, _GET_SUBREAPER = 36, 37  # Of prctl.
+_POLL_S = 0.05
+
+
+class Fork:
+    """A forked worker, with the part of `Popen` that the runner uses."""
+
+    def __init__(self, pid: int) -> None:
+        self.pid = pid
+        self.returncode: int | None = None
+
+    def poll(self) -> int | None:
+        return self._reap(os.WNOHANG)
+
+    def wait(self) -> int | None:
+        return self._reap(0)
+
+    def _reap(self, flags: int) -> int | None:
+        if self.returncode is None:
+            try:
+                pid, status = os.waitpid(self.pid, flags)
+            except ChildProcessError:  # The calling program ignores SIGCHLD.
+                pid, status = self.pid, 0
+            if pid:
+                self.returncode = os.waitstatus_to_exitcode(status)
+        return self.returncode
+
+
+class Forker:
+    """Keeps at most one template.
+
+    Attributes:
+        obstacle: Why the chosen variants are not forked, if they are not.
+    """
+
+    def __init__(self, plan: Plan, mark: str, check: Callable[[], None]) -> None:
+        self.obstacle: str | None = "there are several ranks"
+        self._plan = plan
+        self._mark = mark
+        self._check = check
+        self._template: _Template | None = None
+        self._kind: object = None
+
+    def choose(self, variants: Sequence[VariantPlan]) -> None:
+        """Workers from now on are for these. A new template imports in the background."""
+        obstacle = self._obstacle(variants)
+        kind = None if obstacle else self._kind_of(variants[0])
+        if obstacle or kind != self._kind:
+            self.close()
+            self.obstacle, self._kind = obstacle, kind
+            if not obstacle:
+                self._template = _Template(self._plan, variants[0], guardian.new_mark(self._mark))
+
+    def settle(self) -> None:
+        """Wait until the template is idle."""
+        if self._template and (obstacle := self._template.await_question(self._check).get("obstacle")):
+            self.close()
+            self.obstacle = obstacle
+
+    def fork(self, folder: Path, mark: str) -> Fork | None:
+        """None if the worker has to be spawned."""
+        self.settle()
+        if self._template is None:
+            return None
+        shutil.copyfile(self._template.link.folder / "output", folder / "output")
+        with _adopting():
+            self._template.link.answer({"folder": str(folder), "variable": guardian.MARK, "mark": mark})
+            reply = self._template.await_question(lambda: None)
+        return Fork(reply["pid"]) if "pid" in reply else self.fork(folder, mark)
+
+    def close(self) -> None:
+        if self._template:
+            self._template.close()
+            self._template = None
+
+    def _kind_of(self, variant: VariantPlan) -> object:
+        return variant.settings.python, variant.settings.threads, self._plan.preloads.get(variant.id)
+
+    def _obstacle(self, variants: Sequence[VariantPlan]) -> str | None:
+        if self._plan.settings.spawn:
+            return "it was asked for"
+        if sys.platform != "linux":
+            return "forking needs Linux"
+        if self._plan.settings.nnodes > 1 or any(each.settings.nproc > 1 for each in variants):
+            return "there are several ranks"
+        if any(each.commit for each in variants):
+            return "it runs at a commit"
+        if not any(each.id in self._plan.preloads for each in variants):
+            return "the workload has nothing to preload"
+        # Forks keep their template's address layout. With a template each, its luck would pass for a difference.
+        if len(set(map(self._kind_of, variants))) > 1:
+            return "the variants differ in interpreter, threads or imports"
+        return None
+
+
+class _Template:
+    def __init__(self, plan: Plan, variant: VariantPlan, mark: str) -> None:
+        self.link = Link({"target": plan.workload.target, "modules": plan.preloads[variant.id]})
+        self._mark = mark
+        self._timeout_s = plan.settings.timeout
+        command = [variant.settings.python or sys.executable, BOOT, str(self.link.folder), "template"]
+        self._process = launch.spawn(command, launch.environment(variant.settings, plan.settings, 1), self.link, mark)
+
+    def await_question(self, check: Callable[[], None]) -> dict[str, Any]:
+        deadline_s = time.monotonic() + self._timeout_s
+        while self._process.poll() is None and time.monotonic() < deadline_s:
+            if self.link.questions:
+                return self.link.questions[0]
+            self.link.wait(_POLL_S)
+            check()
+        return {"obstacle": "its imports failed, or their process was ended"}
+
+    def close(self) -> None:
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(self._process.pid, signal.SIGKILL)
+        guardian.end_marked(self._mark)
+        self._process.wait()
+        self.link.close()
+
+
+@contextmanager
+def _adopting() -> Iterator[None]:
+    """Meanwhile an orphan among our descendants becomes our child, so its exit status and CPU time come to us."""
+    prctl, before = ctypes.CDLL(None).prctl, ctypes.c_int()
+    prctl(_GET_SUBREAPER, ctypes.byref(before))
+    prctl(_SET_SUBREAPER, ctypes.c_ulong(1))
+    try:
+        yield
+    finally:
+        prctl(_SET_SUBREAPER, ctypes.c_ulong(before.value))

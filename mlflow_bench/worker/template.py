@@ -1,0 +1,104 @@
+"""A process that has imported a workload's framework and done nothing else. Workers are forked from it. Linux only."""
+
+from __future__ import annotations
+
+import ctypes
+import importlib
+import json
+import os
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+from mlflow_bench.worker import pages
+from mlflow_bench.worker.channel import Channel
+from mlflow_bench.worker.loading import load
+
+# pyarrow starts it, and transformers imports pyarrow. It only returns freed memory; a fork does that by itself.
+_DISPENSABLE_THREAD = "jemalloc_bg_thd"
+
+
+def serve(folder: str) -> str:
+    """Fork at each of the runner's requests. It returns only in a fork, with that worker's folder."""
+    job = json.loads(Path(folder, "job.json").read_text())
+    channel = Channel(folder, 0, {})
+    ours = _descriptors()
+    load(job["target"])
+    for module in job["modules"]:
+        importlib.import_module(module)
+    try:
+        obstacle = _obstacle(ours)
+        stretches = pages.resident()
+    except OSError as error:
+        obstacle, stretches = f"{error.filename} cannot be read", []
+    if not obstacle and not pages.claim(stretches[:10]):
+        obstacle = "forking needs Linux 5.14 or newer"
+    request = channel.ask("ready", obstacle=obstacle)
+    while pid := _fork_orphan(request["variable"], request["mark"]):
+        request = channel.ask("forked", pid=pid)
+
+    channel.close()
+    output = os.open(f"{request['folder']}/output", os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+    os.dup2(output, 1)
+    os.dup2(output, 2)
+    os.close(output)
+    pages.claim(stretches)
+    if random := sys.modules.get("numpy.random"):
+        random.seed()
+    return str(request["folder"])
+
+
+def _descriptors() -> dict[str, str]:
+    found = {}
+    for number in os.listdir("/proc/self/fd"):
+        with suppress(FileNotFoundError):  # That of the listing itself.
+            found[number] = os.readlink(f"/proc/self/fd/{number}")
+    return found
+
+
+def _obstacle(ours: dict[str, str]) -> str | None:
+    """What a fork would lose, or share with the others. A GPU's driver, once started, is all of these."""
+    if opened := [name for number, name in _descriptors().items() if number not in ours]:
+        return f"its imports keep {opened[0]} open"
+    with open("/proc/self/maps", "rb") as maps:
+        if any(line.split()[1] in (b"rw-s", b"rwxs") for line in maps):
+            return "its imports map shared memory"
+    # A thread pool that is made for forking, as OpenBLAS's is, stops at the first fork, and starts again when needed.
+    if not (pid := os.fork()):
+        os._exit(0)
+    os.waitpid(pid, 0)
+    threads = [(each / "comm").read_text().strip() for each in Path("/proc/self/task").iterdir()]
+    if sum(name != _DISPENSABLE_THREAD for name in threads) > 1:
+        return "its imports start a thread"
+    with suppress(ChildProcessError):
+        os.waitpid(-1, os.WNOHANG)
+        return "its imports start a process"
+    return None
+
+
+def _fork_orphan(variable: str, mark: str) -> int:
+    """As `os.fork`, but the fork leads a session of its own and has lost its parent, so that the runner adopts it."""
+    reader, writer = os.pipe()
+    if between := os.fork():
+        os.close(writer)
+        with open(reader) as file:
+            pid = int(file.read())
+        os.waitpid(between, 0)
+        return pid
+    if os.fork():
+        os._exit(0)
+    os.setsid()
+    _overwrite(variable, mark)
+    os.write(writer, b"%d" % os.getpid())
+    os.close(writer)
+    os.close(reader)
+    return 0
+
+
+def _overwrite(variable: str, value: str) -> None:
+    """Other processes see only the environment that a process started with, so that is changed in place."""
+    getenv = ctypes.CDLL(None).getenv
+    getenv.restype = ctypes.c_void_p
+    assert len(value) == len(os.environ[variable])
+    ctypes.memmove(getenv(variable.encode()), value.encode(), len(value))
+    os.environ[variable] = value
