@@ -1,0 +1,90 @@
+"""One generation benchmark, here and in optimum-benchmark: wall time, and whether the latencies agree.
+
+python -m venv peer && peer/bin/pip install optimum-benchmark==0.6.0 transformers==4.57.6 datasets==4.0.0 torch==2.13.0
+python benchmarks/peer.py peer/bin/python
+
+Run it while nothing else runs. Both get 32 tokens and make 16, greedily, in float32 on the CPU, 1 + 3 times.
+"""
+
+import json
+import os
+import subprocess
+import sys
+from collections import defaultdict
+from pathlib import Path
+from statistics import fmean
+
+HERE = str(Path(__file__).absolute())
+MODEL, PROMPT_TOKENS, NEW_TOKENS, WARMUP, STEPS, TURNS = "HuggingFaceTB/SmolLM2-135M-Instruct", 32, 16, 1, 3, 6
+
+
+def in_the_peer(launcher: str) -> None:
+    import optimum_benchmark as peer
+
+    scenario = peer.InferenceConfig(
+        iterations=STEPS,
+        duration=0,
+        warmup_runs=WARMUP,
+        input_shapes={"batch_size": 1, "sequence_length": PROMPT_TOKENS},
+        generate_kwargs={"max_new_tokens": NEW_TOKENS, "min_new_tokens": NEW_TOKENS},
+    )
+    config = peer.BenchmarkConfig(
+        name="generate",
+        launcher=peer.ProcessConfig() if launcher == "isolated" else peer.InlineConfig(),
+        scenario=scenario,
+        backend=peer.PyTorchConfig(model=MODEL, device="cpu", torch_dtype="float32"),
+    )
+    report = peer.Benchmark.launch(config)
+    latencies = {name: 1000 * getattr(report, name).latency.mean for name in ("generate", "prefill", "decode")}
+    Path("peer.json").write_text(json.dumps(latencies))
+
+
+def theirs(python: str, launcher: str) -> dict[str, float]:
+    done = subprocess.run([python, HERE, "--launcher", launcher], capture_output=True, text=True)
+    if done.returncode:
+        sys.exit(done.stderr)
+    return json.loads(Path("peer.json").read_text())
+
+
+def ours(python: str) -> dict[str, float]:
+    from scratch import run
+
+    sizes = {"prompt_tokens": PROMPT_TOKENS, "new_tokens": NEW_TOKENS, "warmup": WARMUP, "steps": STEPS, "rounds": 1}
+    options = sizes | {"model": MODEL, "engine": "transformers", "device": "cpu", "temperature": 0, "python": python}
+    metrics = run("generate", *(f"--{name}={value}" for name, value in options.items()))["metrics"]
+    decode_ms = metrics["tpot_ms"] * (NEW_TOKENS - 1)
+    return {"generate": metrics["step_ms"], "prefill": metrics["ttft_ms"], "decode": decode_ms}
+
+
+def main(peer_python: str) -> None:
+    from scratch import ratio, scratch, timed
+
+    sides = {
+        "ours": lambda: ours(sys.executable),
+        "isolated": lambda: theirs(peer_python, "isolated"),
+        "inline": lambda: theirs(peer_python, "inline"),
+        "ours in its environment": lambda: ours(peer_python),
+    }
+    found = {name: defaultdict(list) for name in sides}
+    with scratch():
+        sides["ours"](), sides["inline"]()  # The downloads and the store's tables come once.
+        for turn in range(TURNS):
+            for name in list(sides)[:: -1 if turn % 2 else 1]:
+                wall_s, latencies = timed(sides[name])
+                for what, value in {"wall_s": wall_s, **latencies}.items():
+                    found[name][what].append(value)
+    for name, own in found.items():
+        print(f"{name}: " + ", ".join(f"{what} {fmean(values):.1f}" for what, values in own.items()))
+    print(f"wall time, ours over isolated: {ratio(found['isolated']['wall_s'], found['ours']['wall_s'])}, at most 0.7")
+    for name in ("ours in its environment", "isolated"):
+        for what in ("generate", "prefill", "decode"):
+            print(f"{what}, {name} over inline: {ratio(found['inline'][what], found[name][what])}")
+
+
+if __name__ == "__main__":
+    if sys.argv[1:2] == ["--launcher"]:
+        in_the_peer(sys.argv[2])
+    elif len(sys.argv) == 2 and os.access(sys.argv[1], os.X_OK):
+        main(os.path.abspath(sys.argv[1]))
+    else:
+        sys.exit(__doc__)
