@@ -1,40 +1,40 @@
 """How often a verdict is wrong on this machine, with real processes. Run it while nothing else runs.
 
-python benchmarks/calibration.py verdicts [--comparisons 100]
-python benchmarks/calibration.py schedules [--comparisons 15]
+python benchmarks/calibration.py verdicts [--comparisons 100] [--spawn]
+python benchmarks/calibration.py schedules [--comparisons 30] [--spawn]
 """
 
 import argparse
 import contextlib
 import io
 import math
-import os
-import tempfile
 from collections import Counter
 from pathlib import Path
 from statistics import fmean, median
 
+from scratch import scratch
+
 import mlflow_bench
 
-SPIN = Path(__file__).with_name("spin.py")
+SPIN = Path(__file__).absolute().with_name("spin.py")
 
 
-def benchmark(variants: str, schedule: str):
+def benchmark(variants: str, schedule: str, spawn: bool):
     """One benchmark of 6 rounds, with a 5% gate."""
-    suite = Path(os.environ["MLFLOW_BENCH_HOME"], "suite.yaml")
+    suite = Path("suite.yaml")
     suite.write_text(f"workload: {SPIN}\nvariants: {variants}")
     with contextlib.redirect_stderr(io.StringIO()), contextlib.redirect_stdout(io.StringIO()):
-        result = mlflow_bench.run(suite, schedule=schedule, gate="step_ms:5%", offline=True)
+        result = mlflow_bench.run(suite, schedule=schedule, spawn=spawn, gate="step_ms:5%", offline=True)
     [comparison] = [each for each in result.comparisons if each.metric == "step_ms"]
     return comparison, result.gates[0].fails
 
 
-def verdicts(count: int) -> None:
+def verdicts(count: int, spawn: bool) -> None:
     for title, variants, target in (
         ("the same code", "{a: , b: }", "at most 10% better or worse, at most 2% tripped"),
         ("10% more work", "{a: , b: {iterations: 55000}}", "at least 90% worse"),
     ):
-        found = [benchmark(variants, "lockstep") for _ in range(count)]
+        found = [benchmark(variants, "lockstep", spawn) for _ in range(count)]
         counts = dict(Counter(each.verdict for each, _ in found))
         tripped, ratio = sum(fails for _, fails in found), median(each.ratio for each, _ in found)
         print(
@@ -43,11 +43,11 @@ def verdicts(count: int) -> None:
         )
 
 
-def schedules(count: int) -> None:
+def schedules(count: int, spawn: bool) -> None:
     found = {"lockstep": [], "sequential": []}
     for turn in range(count):
         for schedule in list(found)[:: 1 if turn % 2 else -1]:
-            found[schedule].append(benchmark("{a: , b: }", schedule)[0])
+            found[schedule].append(benchmark("{a: , b: }", schedule, spawn)[0])
     widths = {name: median(math.log(each.ci[1] / each.ci[0]) / 2 for each in own) for name, own in found.items()}
     means = {
         name: fmean((each.baseline_value + each.candidate_value) / 2 for each in own) for name, own in found.items()
@@ -62,10 +62,10 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("what", choices=["verdicts", "schedules"])
     parser.add_argument("--comparisons", type=int)
+    parser.add_argument("--spawn", action="store_true", help="start trials from scratch; by default they are forked")
     arguments = parser.parse_args()
-    with tempfile.TemporaryDirectory() as home:
-        os.environ["MLFLOW_BENCH_HOME"] = home
+    with scratch():
         if arguments.what == "verdicts":
-            verdicts(arguments.comparisons or 100)
+            verdicts(arguments.comparisons or 100, arguments.spawn)
         else:
-            schedules(arguments.comparisons or 15)
+            schedules(arguments.comparisons or 30, arguments.spawn)

@@ -17,7 +17,7 @@ def work(iterations: int) -> int:
     return total
 
 
-@workload(steps=20, warmup=2, rounds=6, sensors="none")
+@workload(steps=20, warmup=2, rounds=6, sensors="none", preload=["json"])
 def spin(config: Config, trial: Trial) -> None:
     for _ in trial.steps():
         work(config.iterations)
