@@ -9,7 +9,7 @@ from typing import Any
 
 from mlflow_bench import Refusal
 from mlflow_bench.workloads.generate.config import Config
-from mlflow_bench.workloads.shared.models import ModelFiles
+from mlflow_bench.workloads.shared.models import ModelFiles, auto_tokenizer, explain
 
 _CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "max_sequence_length", "seq_length")
 
@@ -66,16 +66,7 @@ def check_weights(config: Config, model: ModelFiles) -> None:
 
 
 def load_tokenizer(config: Config, model: ModelFiles) -> Any:
-    from transformers import AutoTokenizer
-
-    try:
-        tokenizer = AutoTokenizer.from_pretrained(model.path, trust_remote_code=config.trust_remote_code)
-    except Exception as error:
-        raise Refusal(f"cannot load the tokenizer of {config.model}: {explain(error)}") from None
-    # Given no files, transformers builds a tokenizer that knows only its special tokens.
-    if len(tokenizer) <= len(tokenizer.all_special_ids):
-        raise Refusal(f"{config.model} has no tokenizer files; choose a model with tokenizer.json")
-    return tokenizer
+    return auto_tokenizer(model.path, config.model, trust_remote_code=config.trust_remote_code)
 
 
 def load_decoder(config: Config, model: ModelFiles) -> Callable[[list[int]], str]:
@@ -85,10 +76,3 @@ def load_decoder(config: Config, model: ModelFiles) -> Callable[[list[int]], str
     if (path := Path(model.path, "tokenizer.json")).is_file():
         return partial(Tokenizer.from_file(str(path)).decode, skip_special_tokens=False)
     return load_tokenizer(config, model).decode
-
-
-def explain(error: Exception) -> str:
-    """A library's complaint about a checkpoint, as the end of a refusal."""
-    if "trust_remote_code" in str(error):
-        return "it needs Python code that comes with it; read that code, then add --trust-remote-code"
-    return str(error).strip().partition("\n")[0][:300] or type(error).__name__

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from mlflow_bench import Refusal
 from mlflow_bench.workloads.generate.config import PROMPT_SOURCES
+from mlflow_bench.workloads.shared.switches import is_on
 
 ALIASES = {"max_tokens": "new_tokens", "max_new_tokens": "new_tokens", "engines": "engine"}
 
 _SWITCHES = ("build", "benchmark", "pytorch_only", "trtllm_only")
-_BOOLEANS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
 
 
 def translate(options: dict[str, str]) -> dict[str, str]:
@@ -20,16 +20,10 @@ def translate(options: dict[str, str]) -> dict[str, str]:
     # A prompt on the command line replaces a suite's, whichever way each is given.
     if any(options.get(name, "none").lower() != "none" for name in PROMPT_SOURCES):
         options = dict.fromkeys(PROMPT_SOURCES, "none") | options
-    switches = {name for name in _SWITCHES if _is_on(name, options.pop(name, "false"))}
+    switches = {name for name in _SWITCHES if is_on(name, options.pop(name, "false"))}
     if "engine" in options and "variants" not in options:
         options["variants"] = options.pop("engine")
     return _apply_switches(options, switches) if switches else options
-
-
-def _is_on(name: str, text: str) -> bool:
-    if text.strip().lower() not in _BOOLEANS:
-        raise Refusal(f"{name} must be true or false, not {text!r}")
-    return _BOOLEANS[text.strip().lower()]
 
 
 def _apply_switches(options: dict[str, str], switches: set[str]) -> dict[str, str]:

@@ -13,7 +13,7 @@ from mlflow_bench import Refusal
 from mlflow_bench.workloads.generate import checkpoint
 from mlflow_bench.workloads.generate.config import Config
 from mlflow_bench.workloads.generate.prompt_files import Prompt, read_prompts
-from mlflow_bench.workloads.shared.models import ModelFiles
+from mlflow_bench.workloads.shared.models import ModelFiles, explain
 from mlflow_bench.workloads.shared.text import read_texts
 
 Batch = list[list[int]]
@@ -107,7 +107,7 @@ def _encode(config: Config, tokenizer: Any, prompt: Prompt) -> list[int]:
     try:
         text = tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
     except Exception as error:
-        raise Refusal(f"the chat template of {config.model} rejects a prompt: {checkpoint.explain(error)}") from None
+        raise Refusal(f"the chat template of {config.model} rejects a prompt: {explain(error)}") from None
     return tokenizer.encode(text, add_special_tokens=False, verbose=False)
 
 

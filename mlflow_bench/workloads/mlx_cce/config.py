@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from mlflow_bench import Refusal, param
+from mlflow_bench.workloads.shared.switches import is_on
 
 NO_FAST_KERNEL = (
     "fast_cce needs mx.fast.cce_loss, which this MLX lacks; on macOS `pip install mlx-cce` provides it, "
@@ -26,7 +27,6 @@ ALIASES = {
     "grad_checkpoint": "gradient_checkpointing",
 }
 _VARIANT_OF_LOSS = {"stock": "baseline", "cce": "cce", "fast_cce": "fast_cce"}
-_VARIANT_OF_FLAG = dict.fromkeys(("1", "true", "yes"), "cce") | dict.fromkeys(("0", "false", "no"), "baseline")
 
 
 @dataclass(frozen=True)
@@ -77,11 +77,12 @@ def translate(options: dict[str, str]) -> dict[str, str]:
         raise Refusal("project names a Weights & Biases project; runs go to MLflow, so set MLFLOW_EXPERIMENT_NAME")
     # Every trial has a process of its own already.
     options.pop("worker", None)
-    for name, variants in (("use_cce", _VARIANT_OF_FLAG), ("loss", _VARIANT_OF_LOSS)):
+    for name in ("use_cce", "loss"):
         if (value := options.pop(name, None)) is None:
             continue
-        if (variant := variants.get(value.strip().lower())) is None:
-            raise Refusal(f"{name} must be one of {', '.join(variants)}, not {value!r}")
+        loss = value.strip().lower() if name == "loss" else "cce" if is_on(name, value) else "stock"
+        if (variant := _VARIANT_OF_LOSS.get(loss)) is None:
+            raise Refusal(f"loss must be one of {', '.join(_VARIANT_OF_LOSS)}, not {value!r}")
         if options.setdefault("variants", variant) != variant:
             raise Refusal(f"{name}={value} chooses the variant {variant}, and others are chosen too; give only one")
     if "fast_cce" in options.get("variants", "") and "fast_cce" not in default_variants():

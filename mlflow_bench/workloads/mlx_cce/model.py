@@ -13,6 +13,7 @@ from mlx_lm.utils import load_model
 
 from mlflow_bench import Refusal
 from mlflow_bench.workloads.mlx_cce.config import Config
+from mlflow_bench.workloads.shared.mlx_runtime import cast_weights
 
 _ADAPTABLE = (nn.Linear, nn.QuantizedLinear, SwitchLinear, QuantizedSwitchLinear)
 
@@ -28,7 +29,7 @@ def load_for_training(path: str, config: Config, *, on_gpu: bool) -> tuple[nn.Mo
     # On the CPU, only float32 products go through a BLAS.
     dtype = config.dtype if config.dtype != "auto" else "checkpoint" if on_gpu else "float32"
     if dtype != "checkpoint":
-        model.set_dtype(getattr(mx, dtype))
+        cast_weights(model, dtype)
     bits = sorted({module.bits for module in model.modules() if hasattr(module, "bits")})
     effective: dict[str, object] = {
         "dtype": _main_dtype(model),

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import mlx.core as mx
-import numpy as np
 
 from mlflow_bench import Refusal
 from mlflow_bench.workloads.mlx_cce.config import Config
 from mlflow_bench.workloads.mlx_cce.head import split_model
 from mlflow_bench.workloads.mlx_cce.model import load_for_training
 from mlflow_bench.workloads.mlx_cce.training import require_compile
+from mlflow_bench.workloads.shared.text import check_token_ids
 
 # Every chunk adds some twenty operations to the step's graph.
 MAX_CHUNKS = 2048
@@ -24,13 +24,8 @@ def preflight(model_path: str, tokens_path: str, config: Config, device: str) ->
         if config.compile:
             require_compile()
         model, _ = load_for_training(model_path, config, on_gpu=on_gpu)
-        # MLX checks no index: past the end of a table it reads whatever memory is there.
-        vocab_size, highest = model(mx.zeros((1, 2), mx.int32)).shape[-1], np.load(tokens_path, mmap_mode="r").max()
-        if highest >= vocab_size:
-            raise Refusal(
-                f"the tokenizer of {config.model} gives token {highest}, and the model has only {vocab_size}; "
-                "put the model's own tokenizer beside it"
-            )
+        vocab_size = model(mx.zeros((1, 2), mx.int32)).shape[-1]
+        check_token_ids(tokens_path, vocab_size, config.model)
         if config.loss == "cce" and 0 < config.chunk_size * MAX_CHUNKS < vocab_size:
             raise Refusal(
                 f"chunk_size={config.chunk_size} cuts a vocabulary of {vocab_size:,} into more than {MAX_CHUNKS} "

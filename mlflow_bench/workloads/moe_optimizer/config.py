@@ -6,8 +6,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from mlflow_bench import Refusal, param
-
-_MODES = {"true": "foreach", "1": "foreach", "yes": "foreach", "false": "loop", "0": "loop", "no": "loop"}
+from mlflow_bench.workloads.shared.switches import is_on
 
 
 @dataclass(frozen=True)
@@ -37,9 +36,5 @@ def translate(options: dict[str, str]) -> dict[str, str]:
     given = options.pop("foreach")
     if "adamw" in options:
         raise Refusal("foreach and adamw both choose AdamW's implementation; give only one of them")
-    try:
-        return options | {"adamw": ",".join(_MODES[word.strip().lower()] for word in given.split(","))}
-    except KeyError:
-        raise Refusal(
-            f"foreach must be true or false, not {given!r}; for torch's fused AdamW use adamw=fused"
-        ) from None
+    chosen = [is_on("foreach", word, "; for torch's fused AdamW use adamw=fused") for word in given.split(",")]
+    return options | {"adamw": ",".join("foreach" if each else "loop" for each in chosen)}

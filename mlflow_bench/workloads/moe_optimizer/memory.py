@@ -2,12 +2,9 @@
 
 from __future__ import annotations
 
-import os
-from contextlib import suppress
-from pathlib import Path
-
 from mlflow_bench import Case, Refusal
 from mlflow_bench.workloads.moe_optimizer.config import Config
+from mlflow_bench.workloads.shared.host import free_host_bytes
 
 GIB = 2**30
 # The interpreter and torch itself.
@@ -23,23 +20,6 @@ def tensor_bytes(config: Config) -> int:
     weights = sum(sizes) * config.experts * config.layers
     largest = max(sizes) * (config.experts if config.layout == "fused" else 1)
     return 4 * weights + {"foreach": weights, "loop": 3 * largest, "fused": 0}[config.adamw]
-
-
-def free_host_bytes(root: Path = Path("/")) -> int:
-    """What the system can give, within the limits of a container or a Slurm job."""
-    free = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
-    with suppress(OSError):
-        lines = (root / "proc/meminfo").read_text().splitlines()
-        free += [int(line.split()[1]) * 1024 for line in lines if line.startswith("MemAvailable:")]
-        for line in (root / "proc/self/cgroup").read_text().splitlines():
-            _, controllers, group = line.split(":", 2)
-            if controllers in ("", "memory"):
-                name = "memory.limit_in_bytes" if controllers else "memory.max"
-                own = Path(group.lstrip("/"))
-                for folder in (own, *own.parents):
-                    with suppress(OSError, ValueError):
-                        free.append(int((root / "sys/fs/cgroup" / controllers / folder / name).read_text()))
-    return min(free)
 
 
 def refuse_what_cannot_fit(case: Case[Config]) -> None:

@@ -9,6 +9,7 @@ from typing import Any
 
 from mlflow_bench import Refusal
 from mlflow_bench.workloads.pretrain.config import Config
+from mlflow_bench.workloads.shared.host import free_host_bytes
 
 # Dense 16-bit TFLOP/s. Names match whole, as a near name (H200 NVL, a laptop's 4090, a MIG slice) has another peak.
 _PEAK_TFLOPS = {
@@ -28,7 +29,7 @@ class Hardware:
     """Attributes:
     kind: `cpu`, `mps`, `cuda` or `rocm`.
     major: An NVIDIA card's compute capability, before the point; 8 is Ampere.
-    memory_bytes: The card's, or the host's.
+    memory_bytes: The card's, or what the host can give.
     """
 
     kind: str
@@ -55,7 +56,7 @@ def look_at(device: str) -> Hardware:
     import torch
 
     if not device.startswith("cuda"):
-        return Hardware(device, device.upper(), os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
+        return Hardware(device, device.upper(), free_host_bytes())
     card = torch.cuda.get_device_properties(device)
     if torch.version.hip:
         return Hardware("rocm", card.name, card.total_memory)

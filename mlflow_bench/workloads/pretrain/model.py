@@ -7,7 +7,7 @@ from typing import Any
 
 from mlflow_bench import Refusal
 from mlflow_bench.workloads.pretrain.config import Config
-from mlflow_bench.workloads.shared.models import ModelFiles
+from mlflow_bench.workloads.shared.models import ModelFiles, explain
 
 
 def skeleton(config: Config, files: ModelFiles) -> Any:
@@ -22,9 +22,8 @@ def skeleton(config: Config, files: ModelFiles) -> Any:
             raise Refusal(
                 f"the model {config.model} needs Python code of its own; read it, then add trust_remote_code=true"
             ) from None
-        reason = str(error).strip().partition("\n")[0]
         raise Refusal(
-            f"transformers cannot build {config.model} as a causal language model: {reason} "
+            f"transformers cannot build {config.model} as a causal language model: {explain(error)} "
             "Choose another model, or update transformers."
         ) from None
 

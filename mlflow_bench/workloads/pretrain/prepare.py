@@ -14,7 +14,7 @@ from mlflow_bench.workloads.pretrain.hardware import Hardware, choose_dtype, loo
 from mlflow_bench.workloads.pretrain.model import layers, skeleton, text_parameters
 from mlflow_bench.workloads.pretrain.parallel import choose_parallel
 from mlflow_bench.workloads.shared.models import ModelFiles, fetch_model
-from mlflow_bench.workloads.shared.text import pack_tokens
+from mlflow_bench.workloads.shared.text import check_token_ids, pack_tokens
 
 _GIB = 2**30
 _fetch = cache(fetch_model)
@@ -95,8 +95,6 @@ def _check_memory(variant: Variant[Config], model: Any, hardware: Hardware, dtyp
 
 
 def _pack_text(variant: Variant[Config], files: ModelFiles, folder: Path, vocab_size: int) -> str | None:
-    import numpy as np
-
     config = variant.config
     if config.dataset.lower() == SYNTHETIC:
         return None
@@ -111,10 +109,6 @@ def _pack_text(variant: Variant[Config], files: ModelFiles, folder: Path, vocab_
         name=config.dataset_config,
         trust_remote_code=config.trust_remote_code,
     )
-    if (largest := np.load(packed.path, mmap_mode="r").max()) >= vocab_size:
-        raise Refusal(
-            f"the tokenizer of {config.model} gives the id {largest}, and the model has {vocab_size} embeddings; "
-            f"use dataset={SYNTHETIC}, or correct vocab_size"
-        )
+    check_token_ids(packed.path, vocab_size, config.model)
     variant.describe(data_digest=packed.digest)
     return packed.path

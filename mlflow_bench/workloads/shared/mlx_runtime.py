@@ -1,4 +1,4 @@
-"""Starting MLX with a fast BLAS. Run as a module, it prints which BLAS MLX gets.
+"""Starting MLX with a fast BLAS, and mlx-lm. Run as a module, it prints which BLAS MLX gets.
 
 On Linux, MLX's wheel bundles the reference BLAS, which is some 60 times slower than NumPy's. A library
 that exports `cblas_sgemm` takes its place if it is loaded globally before MLX is imported.
@@ -18,7 +18,7 @@ import sys
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from mlflow_bench import Trial
@@ -68,6 +68,19 @@ def import_mlx_lm() -> None:
     finally:
         if hide:
             del sys.modules["torch"]
+
+
+def cast_weights(network: Any, dtype: str) -> None:
+    """A model may keep some weights, such as a router's bias, at the precision that they are stored in."""
+    import mlx.core as mx
+    from mlx.utils import tree_map_with_path
+
+    may_cast = getattr(network, "cast_predicate", lambda path: True)
+
+    def cast(path: str, array: Any) -> Any:
+        return array.astype(getattr(mx, dtype)) if may_cast(path) and mx.issubdtype(array.dtype, mx.floating) else array
+
+    network.update(tree_map_with_path(cast, network.parameters()))
 
 
 @functools.cache

@@ -1,4 +1,4 @@
-"""Getting a model's files, from the Hugging Face hub or a folder, without importing a framework."""
+"""Getting a model's files, from the Hugging Face hub or a folder, and saying what is wrong with them."""
 
 from __future__ import annotations
 
@@ -55,6 +55,26 @@ def fetch_model(
     if weights and not any(_has(folder, patterns) for patterns in _WEIGHT_FILES):
         raise Refusal(f"the model {name} has no weights (model*.safetensors); choose a full checkpoint")
     return ModelFiles(str(folder), found, config)
+
+
+def auto_tokenizer(folder: str | Path, name: str, *, trust_remote_code: bool) -> Any:
+    from transformers import AutoTokenizer
+
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
+    except Exception as error:
+        raise Refusal(f"cannot load the tokenizer of {name}: {explain(error)}") from None
+    # Given no files, transformers builds a tokenizer that knows only its special tokens.
+    if len(tokenizer) <= len(tokenizer.all_special_ids):
+        raise Refusal(f"{name} has no tokenizer files; choose a model with tokenizer.json")
+    return tokenizer
+
+
+def explain(error: Exception) -> str:
+    """A library's complaint about a checkpoint, as the end of a refusal."""
+    if "trust_remote_code" in str(error):
+        return "it needs Python code that comes with it; read that code, then add --trust-remote-code"
+    return str(error).strip().partition("\n")[0][:300] or type(error).__name__
 
 
 def _download(name: str, revision: str | None, cache_dir: str | None, weights: bool) -> Path:

@@ -11,10 +11,10 @@ from pathlib import Path
 from typing import Any
 
 from mlflow_bench import Refusal
-from mlflow_bench.workloads.shared.models import hub_failure
+from mlflow_bench.workloads.shared.models import auto_tokenizer, explain, hub_failure
 from mlflow_bench.workloads.shared.text_files import READERS, read_documents, read_text_file, text_of
 
-__all__ = ["PackedText", "pack_tokens", "read_text_file", "read_texts"]
+__all__ = ["PackedText", "check_token_ids", "pack_tokens", "read_text_file", "read_texts"]
 
 MAX_TOKENS = 500_000_000
 
@@ -76,6 +76,17 @@ def pack_tokens(
     return PackedText(str(path), f"sha256:{digest.hexdigest()[:32]}")
 
 
+def check_token_ids(path: str, vocab_size: int, model: str) -> None:
+    """Past the end of an embedding, MLX reads whatever memory is there, and CUDA fails without naming the cause."""
+    import numpy as np
+
+    if (highest := np.load(path, mmap_mode="r").max()) >= vocab_size:
+        raise Refusal(
+            f"the tokenizer of {model} gives token {highest}, and the model has only {vocab_size}; "
+            "put the model's own tokenizer beside it, or correct its vocab_size"
+        )
+
+
 def read_texts(
     dataset: str | None, *, split: str = "train", column: str | None = None, name: str | None = None
 ) -> Iterator[str]:
@@ -119,25 +130,19 @@ def _stream(dataset: str, split: str, column: str | None, name: str | None) -> I
 
 def _encoder(folder: Path, trust_remote_code: bool) -> Callable[[str], list[int]]:
     """A document's tokens, then the end token. Importing transformers takes seconds, so it is the second choice."""
-    try:
-        if (folder / "tokenizer.json").is_file():
-            from tokenizers import Tokenizer
+    if (folder / "tokenizer.json").is_file():
+        from tokenizers import Tokenizer
 
+        try:
             fast = Tokenizer.from_file(str(folder / "tokenizer.json"))
-            fast.no_truncation()
-            fast.no_padding()
             end = _end_token(folder, fast)
-            return lambda text: fast.encode(text, add_special_tokens=False).ids + end
+        except Exception as error:
+            raise Refusal(f"cannot load the tokenizer in {folder}: {explain(error)}; download it again") from None
+        fast.no_truncation()
+        fast.no_padding()
+        return lambda text: fast.encode(text, add_special_tokens=False).ids + end
 
-        from transformers import AutoTokenizer
-
-        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
-        # Given no files, transformers builds a tokenizer that knows only its special tokens.
-        if len(tokenizer) <= len(tokenizer.all_special_ids):
-            raise FileNotFoundError("it has no tokenizer files")
-    except Exception as error:
-        reason = str(error).strip().partition("\n")[0]
-        raise Refusal(f"cannot load the tokenizer in {folder}: {reason}; choose a model with tokenizer.json") from None
+    tokenizer = auto_tokenizer(folder, str(folder), trust_remote_code=trust_remote_code)
     end = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
     return lambda text: tokenizer.encode(text, add_special_tokens=False, verbose=False) + end
 

@@ -13,7 +13,7 @@ from typing import Any
 
 from mlflow_bench import Refusal, Variant
 from mlflow_bench.workloads.shared.models import fetch_model
-from mlflow_bench.workloads.shared.text import pack_tokens
+from mlflow_bench.workloads.shared.text import check_token_ids, pack_tokens
 from mlflow_bench.workloads.speculator.config import BUILT_IN_TEXT, Config
 
 MAX_GIB = 20
@@ -55,6 +55,7 @@ def write_dataset(variant: Variant[Config], args: Namespace, scratch: Path, devi
         column=config.text_column,
         trust_remote_code=trust,
     )
+    check_token_ids(packed.path, decoder.vocab_size, args.verifier_name_or_path)
     recipe = json.dumps(
         {"verifier": verifier.revision, "tokens": packed.digest, "layers": layers, "dtype": args.hidden_states_dtype}
     )

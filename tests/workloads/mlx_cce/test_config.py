@@ -29,7 +29,7 @@ def test_choosing_a_loss_chooses_its_variant(flag):
     ("flags", "message"),
     [
         ("--project x", "MLFLOW_EXPERIMENT_NAME"),
-        ("--use_cce 2", "use_cce must be one of"),
+        ("--use_cce 2", "use_cce must be true or false"),
         ("--use_cce 1 --variants baseline", "give only one"),
         ("--lora_alpha 0", "above 0"),
     ],

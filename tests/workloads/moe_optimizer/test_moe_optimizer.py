@@ -77,23 +77,6 @@ def test_variants_that_fit_only_one_at_a_time_need_the_sequential_schedule(monke
         memory.refuse_what_cannot_fit(case("auto"))
 
 
-@pytest.mark.parametrize(
-    ("cgroup", "limits", "expected"),
-    [
-        ("0::/job/step", {"job/step/memory.max": "max"}, 8192),
-        ("0::/job/step", {"job/step/memory.max": "max", "job/memory.max": "5000"}, 5000),
-        ("3:cpu:/\n4:memory:/job", {"memory/job/memory.limit_in_bytes": "6000"}, 6000),
-    ],
-)
-def test_free_memory_respects_a_cgroup(tmp_path, cgroup, limits, expected):
-    files = {"proc/meminfo": "MemTotal: 99 kB\nMemAvailable: 8 kB\n", "proc/self/cgroup": cgroup}
-    for name, text in (files | {f"sys/fs/cgroup/{name}": text for name, text in limits.items()}).items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text)
-
-    assert memory.free_host_bytes(tmp_path) == expected
-
-
 def test_a_case_that_cannot_fit_is_refused_before_any_trial(bench):
     outcome = bench.run("moe_optimizer", "--experts", "1,100000000", code=2)
 

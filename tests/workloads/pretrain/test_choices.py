@@ -143,7 +143,7 @@ def edited(llama, folder, **changes):
         ({}, {"quantization_config": {"quant_method": "gptq"}}, "are quantized"),
         ({}, {"intermediate_size": 10**10}, "GiB for float32 weights"),
         ({"seq_len": 2048}, {"model_type": "gpt2", "rope_parameters": None, "rope_theta": None}, "1024 positions"),
-        ({"dataset": "builtin"}, {"vocab_size": 100}, "has 100 embeddings"),
+        ({"dataset": "builtin"}, {"vocab_size": 100}, "the model has only 100"),
         ({"dataset": "builtin", "batch_size": 10_000}, {}, "give a larger dataset"),
     ],
 )

@@ -13,8 +13,8 @@ from mlflow_bench.workloads.generate import checkpoint
 from mlflow_bench.workloads.generate.config import Config
 from mlflow_bench.workloads.generate.engines import Arrived, Sampling, Unsupported, require
 from mlflow_bench.workloads.generate.prompts import Batch
-from mlflow_bench.workloads.shared.mlx_runtime import import_mlx_lm, start_mlx
-from mlflow_bench.workloads.shared.models import ModelFiles
+from mlflow_bench.workloads.shared.mlx_runtime import cast_weights, import_mlx_lm, start_mlx
+from mlflow_bench.workloads.shared.models import ModelFiles, explain
 
 GROUP_SIZE = 64
 _BITS = {"int4": 4, "int8": 8}
@@ -47,7 +47,7 @@ def prepare(variant: Variant[Config], model: ModelFiles, longest_prompt: int, ca
     try:
         network, _ = _load_lazily(config, model)
     except (ValueError, TypeError, KeyError, OSError, RuntimeError) as error:
-        raise Unsupported(f"mlx-lm cannot load {config.model}: {checkpoint.explain(error)}") from None
+        raise Unsupported(f"mlx-lm cannot load {config.model}: {explain(error)}") from None
     if config.batch_size > 1 and not all(hasattr(layer, "merge") for layer in make_prompt_cache(network)):
         raise Unsupported(f"mlx-lm cannot batch {config.model}; use batch_size=1")
 
@@ -64,7 +64,7 @@ def start(config: Config, trial: Trial, model: ModelFiles) -> Iterator[MlxEngine
 
     with trial.timed("load"):
         network, settings = _load_lazily(config, model)
-        _cast(network, getattr(mx, dtype))
+        cast_weights(network, dtype)
         if config.quantization:
             _quantize(config, network, settings)
         mx.eval(network.parameters())
@@ -79,19 +79,6 @@ def _load_lazily(config: Config, model: ModelFiles) -> tuple[Any, dict[str, Any]
     from mlx_lm.utils import load_model
 
     return load_model(Path(model.path), lazy=True, trust_remote_code=config.trust_remote_code)
-
-
-def _cast(network: Any, dtype: Any) -> None:
-    """A model may keep some weights, such as a router's bias, at the precision that they are stored in."""
-    import mlx.core as mx
-    from mlx.utils import tree_map_with_path
-
-    may_cast = getattr(network, "cast_predicate", lambda path: True)
-
-    def cast(path: str, array: Any) -> Any:
-        return array.astype(dtype) if may_cast(path) and mx.issubdtype(array.dtype, mx.floating) else array
-
-    network.update(tree_map_with_path(cast, network.parameters()))
 
 
 def _quantize(config: Config, network: Any, settings: dict[str, Any]) -> None:

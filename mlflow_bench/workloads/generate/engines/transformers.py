@@ -12,7 +12,7 @@ from mlflow_bench.workloads.generate import checkpoint
 from mlflow_bench.workloads.generate.config import Config
 from mlflow_bench.workloads.generate.engines import Arrived, Sampling, Unsupported, pad_left, require
 from mlflow_bench.workloads.generate.prompts import Batch
-from mlflow_bench.workloads.shared.models import ModelFiles
+from mlflow_bench.workloads.shared.models import ModelFiles, explain
 
 
 def check_machine(variant: Variant[Config]) -> None:
@@ -31,7 +31,7 @@ def prepare(variant: Variant[Config], model: ModelFiles, longest_prompt: int, ca
     try:
         settings = AutoConfig.from_pretrained(model.path, trust_remote_code=config.trust_remote_code)
     except (ValueError, OSError, ImportError) as error:
-        raise Unsupported(f"transformers cannot load {config.model}: {checkpoint.explain(error)}") from None
+        raise Unsupported(f"transformers cannot load {config.model}: {explain(error)}") from None
     has_own_code = "AutoModelForCausalLM" in model.config.get("auto_map", {})
     if type(settings) not in MODEL_FOR_CAUSAL_LM_MAPPING and not has_own_code:
         raise Unsupported(f"{config.model} ({settings.model_type}) is not a causal language model; choose one that is")

@@ -27,7 +27,7 @@ from mlflow_bench.workloads.generate.engines.trtllm_build import (
     saved_engine,
 )
 from mlflow_bench.workloads.generate.prompts import Batch
-from mlflow_bench.workloads.shared.models import ModelFiles
+from mlflow_bench.workloads.shared.models import ModelFiles, explain
 
 T = TypeVar("T")
 
@@ -196,7 +196,7 @@ def _record_parameters(variant: Variant[Config], model: ModelFiles) -> None:
         with torch.device("meta"):
             network = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(model.path, **trust), **trust)
     except Exception as error:
-        variant.warn(f"the parameters were not counted: {checkpoint.explain(error)}")
+        variant.warn(f"the parameters were not counted: {explain(error)}")
     else:
         variant.record(parameters=network.num_parameters())
 
@@ -206,7 +206,7 @@ def _survey() -> Installation:
         import tensorrt_llm
         import torch
     except Exception as error:
-        raise Unsupported(f"tensorrt_llm cannot be imported ({checkpoint.explain(error)}); {_INSTALL}") from None
+        raise Unsupported(f"tensorrt_llm cannot be imported ({explain(error)}); {_INSTALL}") from None
     if not torch.cuda.device_count():
         raise Unsupported("TensorRT-LLM finds no such NVIDIA GPU; check device, CUDA_VISIBLE_DEVICES and nvidia-smi")
     card = torch.cuda.get_device_properties(0)

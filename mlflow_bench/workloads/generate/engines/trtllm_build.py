@@ -15,9 +15,8 @@ from pathlib import Path
 from typing import Any
 
 from mlflow_bench import Refusal
-from mlflow_bench.workloads.generate import checkpoint
 from mlflow_bench.workloads.generate.config import Config
-from mlflow_bench.workloads.shared.models import ModelFiles
+from mlflow_bench.workloads.shared.models import ModelFiles, explain
 
 _ALGORITHMS = {"int8": "W8A16", "int4_awq": "W4A16_AWQ", "fp8": "FP8"}
 # A multiple of the KV block size (32 or 64 tokens). Rounding also lets prompts of about one length share an engine.
@@ -194,7 +193,7 @@ def _build_into(folder: Path, recipe: Recipe, model_path: str) -> float:
             return time.perf_counter() - start_s
     except Exception as error:
         traceback.print_exc()
-        raise Refusal(f"TensorRT-LLM could not build the engine: {checkpoint.explain(error)}; see its output") from None
+        raise Refusal(f"TensorRT-LLM could not build the engine: {explain(error)}; see its output") from None
 
 
 def _check_built(folder: Path, recipe: Recipe) -> None:
