@@ -26,8 +26,10 @@ class Config:
 
 @workload(steps=10_000, rounds=1)
 def empty(config: Config, trial: Trial) -> None:
+    start_s = time.perf_counter()
     for _ in trial.steps():
         pass
+    trial.record(loop_us=1e6 * (time.perf_counter() - start_s) / (trial.n_warmup + trial.n_steps))
 
 
 @workload(steps=1, warmup=0, rounds=8, preload=TRANSFORMERS_MODULES)
@@ -50,7 +52,9 @@ def many_steps() -> None:
 
 
 def empty_step() -> None:
-    print(f"an empty step: {1000 * run(f'{HERE}:empty', '--offline')['metrics']['step_ms']:.1f} microseconds")
+    metrics = run(f"{HERE}:empty", "--offline")["metrics"]
+    inside_us = 1000 * metrics["step_ms"]
+    print(f"an empty step: {inside_us:.1f} microseconds inside the clock, {metrics['loop_us'] - inside_us:.0f} outside")
 
 
 def commands() -> None:
@@ -74,7 +78,7 @@ def between_trials() -> None:
         start = variant["provenance"]["start"].partition(":")[0]
         print(f"{start}: {found[-1][0]:.2f} s between trials, at most {max(gaps_s):.2f}; peak {found[-1][1]:.1f} MiB")
     (spawn_s, spawn_mib), (fork_s, fork_mib) = found
-    print(f"the default over spawn: time {fork_s / spawn_s:.3f}, peak memory {fork_mib / spawn_mib:.3f}")
+    print(f"the default over spawn: between trials {fork_s / spawn_s:.3f}, peak memory {fork_mib / spawn_mib:.3f}")
 
 
 # `many` is first, so that no earlier child sets its peak.

@@ -3,7 +3,9 @@
 python -m venv peer && peer/bin/pip install optimum-benchmark==0.6.0 transformers==4.57.6 datasets==4.0.0 torch==2.13.0
 python benchmarks/peer.py peer/bin/python
 
-Run it while nothing else runs. Both get 32 tokens and make 16, greedily, in float32 on the CPU, 1 + 3 times.
+Run it while nothing else runs. Both get 32 tokens and make 16, greedily, in float32 on the CPU, with 1 warm-up
+and 3 iterations asked for, in one process. Untimed, the peer adds a whole generation and one of 2 tokens;
+we add a whole one.
 """
 
 import json
@@ -75,7 +77,8 @@ def main(peer_python: str) -> None:
                     found[name][what].append(value)
     for name, own in found.items():
         print(f"{name}: " + ", ".join(f"{what} {fmean(values):.1f}" for what, values in own.items()))
-    print(f"wall time, ours over isolated: {ratio(found['isolated']['wall_s'], found['ours']['wall_s'])}, at most 0.7")
+    for name in ("ours", "ours in its environment"):
+        print(f"wall time, {name} over isolated: {ratio(found['isolated']['wall_s'], found[name]['wall_s'], 0.7)}")
     for name in ("ours in its environment", "isolated"):
         for what in ("generate", "prefill", "decode"):
             print(f"{what}, {name} over inline: {ratio(found['inline'][what], found[name][what])}")

@@ -36,8 +36,9 @@ def timed(work: Callable[..., object], *arguments: object) -> tuple[float, objec
     return time.perf_counter() - start_s, value
 
 
-def ratio(baseline: list[float], candidate: list[float]) -> str:
+def ratio(baseline: list[float], candidate: list[float], target: float | None = None) -> str:
     from mlflow_bench.analysis.intervals import paired
 
     estimate = paired(baseline, candidate)
-    return "{:.3f} ({:.3f} to {:.3f})".format(estimate.ratio, *estimate.interval)
+    text = "{:.3f} ({:.3f} to {:.3f})".format(estimate.ratio, *estimate.interval)
+    return f"{text}; target at most {target}: {'met' if estimate.ratio <= target else 'MISSED'}" if target else text

@@ -101,6 +101,8 @@ def pair(listener: socket.socket) -> tuple[float, float]:
             turns.sendall(b"\n")
         script.kill()
         runner.communicate()
+    if runner.returncode:
+        sys.exit(f"mlflow-bench run ended with status {runner.returncode}")
     return fmean(blocks_ms), json.loads(Path("r.json").read_text())["variants"][0]["metrics"]["step_ms"]
 
 
@@ -108,4 +110,4 @@ if __name__ == "__main__":
     with scratch(), socket.create_server("turns", family=socket.AF_UNIX) as listener:
         listener.settimeout(120)
         bare_ms, harness_ms = zip(*(pair(listener) for _ in range(PAIRS)), strict=True)
-    print(f"harness over a bare script ({fmean(bare_ms):.1f} ms): {ratio(bare_ms, harness_ms)}, at most 1.02")
+    print(f"harness over a bare script ({fmean(bare_ms):.1f} ms): {ratio(bare_ms, harness_ms, 1.02)}")

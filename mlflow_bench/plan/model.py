@@ -67,7 +67,7 @@ class Parameter:
 
 @dataclass(frozen=True)
 class WorkloadSpec:
-    """A workload as its worker described it."""
+    """A workload as its worker described it. `sets_environment`: importing it changed variables or `sys.path`."""
 
     target: str
     name: str
@@ -83,6 +83,7 @@ class WorkloadSpec:
     aliases: dict[str, str]
     passthrough: str | None
     distributed: bool
+    sets_environment: bool
 
     def install_command(self, missing: list[str]) -> str:
         return self.install or f"pip install {' '.join(missing)}"

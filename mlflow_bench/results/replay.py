@@ -77,8 +77,10 @@ def _variant(
     profiled = next((each for each in trials if each.first("trial")["round"] == settings["rounds"]), TrialRecord())
     trials = [each for each in trials if each is not profiled]
     warnings = [event["message"] for source in (notes, *trials) for event in source.events["warning"]]
-    environments = [trial.merged("environment", "facts") for trial in trials if trial.status == "finished"]
-    for name in ("threads", "blas"):
+    environments = [
+        t.merged("environment", "facts") | t.merged("facts", "facts") for t in trials if t.status == "finished"
+    ]
+    for name in ("threads", "blas", "start"):
         if len(seen := dict.fromkeys(each[name] for each in environments if name in each)) > 1:
             warnings.append(f"its rounds ran with different {name} ({' and '.join(seen)}), and are pooled all the same")
     if reason := profiled.first("trial_end").get("reason"):

@@ -82,7 +82,7 @@ def measure(
     followers, status = Followers(context), "interrupted"
     try:
         followers.gather()
-        context.forker.settle()
+        context.forker.renew()
         context.sensors.measure_idle()
         context.progress.begin({n: earlier.rounds_done.get(n, 0) for n in prepared.keys() - earlier.dropped})
         rounds = Rounds(context, prepared, followers, between_rounds, earlier)

@@ -14,6 +14,7 @@ from typing import Any
 from mlflow_bench.link import BOOT, Link
 from mlflow_bench.plan.model import Plan, VariantPlan
 from mlflow_bench.runner import guardian, launch
+from mlflow_bench.worker.loading import search_path
 
 _SET_SUBREAPER, _GET_SUBREAPER = 36, 37  # Of prctl.
 _POLL_S = 0.05
@@ -74,6 +75,14 @@ class Forker:
             self.close()
             self.obstacle = obstacle
 
+    def renew(self) -> None:
+        """Import again if a module has been rewritten since, as by a `prepare` hook that builds it."""
+        self.settle()
+        if (old := self._template) and old.is_stale():
+            self.close()
+            self._template = _Template(self._plan, old.variant, guardian.new_mark(self._mark))
+            self.settle()
+
     def fork(self, folder: Path, mark: str) -> Fork | None:
         """None if the worker has to be spawned."""
         self.settle()
@@ -98,12 +107,16 @@ class Forker:
             return "it was asked for"
         if sys.platform != "linux":
             return "forking needs Linux"
+        if not _can_adopt():
+            return "this system lets no process adopt another"
         if self._plan.settings.nnodes > 1 or any(each.settings.nproc > 1 for each in variants):
             return "there are several ranks"
         if any(each.commit for each in variants):
             return "it runs at a commit"
         if not any(each.id in self._plan.preloads for each in variants):
             return "the workload has nothing to preload"
+        if self._plan.workload.sets_environment:
+            return "importing the workload sets variables or sys.path, which the preloaded modules would miss"
         # Forks keep their template's address layout. With a template each, its luck would pass for a difference.
         if len(set(map(self._kind_of, variants))) > 1:
             return "the variants differ in interpreter, threads or imports"
@@ -112,7 +125,10 @@ class Forker:
 
 class _Template:
     def __init__(self, plan: Plan, variant: VariantPlan, mark: str) -> None:
-        self.link = Link({"target": plan.workload.target, "modules": plan.preloads[variant.id]})
+        self.link = Link({"path": search_path(plan.workload.target), "modules": plan.preloads[variant.id]})
+        self.variant = variant
+        self._files: list[str] = []
+        self._started_ns = time.time_ns()
         self._mark = mark
         self._timeout_s = plan.settings.timeout
         command = [variant.settings.python or sys.executable, BOOT, str(self.link.folder), "template"]
@@ -122,10 +138,14 @@ class _Template:
         deadline_s = time.monotonic() + self._timeout_s
         while self._process.poll() is None and time.monotonic() < deadline_s:
             if self.link.questions:
+                self._files = self.link.questions[0].get("files", self._files)
                 return self.link.questions[0]
             self.link.wait(_POLL_S)
             check()
         return {"obstacle": "its imports failed, or their process was ended"}
+
+    def is_stale(self) -> bool:
+        return any(os.path.exists(file) and os.stat(file).st_ctime_ns > self._started_ns for file in self._files)
 
     def close(self) -> None:
         with suppress(ProcessLookupError, PermissionError):
@@ -133,6 +153,10 @@ class _Template:
         guardian.end_marked(self._mark)
         self._process.wait()
         self.link.close()
+
+
+def _can_adopt() -> bool:
+    return ctypes.CDLL(None).prctl(_GET_SUBREAPER, ctypes.byref(ctypes.c_int())) == 0
 
 
 @contextmanager

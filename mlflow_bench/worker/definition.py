@@ -109,7 +109,7 @@ def workload(
         requires: Modules that a trial's interpreter must have.
         install: The command that installs them.
         preload: Modules that every trial imports anyway, or a function from the config to them. Where it is
-            safe, they and the workload's file are imported once, and trials are forked from that process.
+            safe, they are imported once, and trials are forked from that process.
         aliases: Other spellings of parameters and settings, as `{"iters": "steps"}`.
         translate: Rewrites the options of the command line, and then of a suite's top level, where
             renaming is not enough. Names come with `_` and after `aliases`. Values are text; a

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import faulthandler
+import functools
 import importlib.util
 import json
+import os
 import random
 import signal
+import sys
 import time
 import traceback
 from pathlib import Path
@@ -17,7 +20,7 @@ from mlflow_bench.worker import checkout, environment, ranks
 from mlflow_bench.worker.case import Case, Variant
 from mlflow_bench.worker.channel import Channel
 from mlflow_bench.worker.definition import Workload
-from mlflow_bench.worker.loading import load
+from mlflow_bench.worker.loading import load, search_path
 from mlflow_bench.worker.profiling import ProfilingChannel
 from mlflow_bench.worker.schema import build_config, describe, describe_fields
 from mlflow_bench.worker.trial import Skipped, Trial
@@ -66,6 +69,8 @@ def _explain(error: BaseException) -> str:
 
 def _answer_questions(channel: Channel) -> None:
     """The runner imports no workload, since one may import a framework at its top."""
+    load_once = functools.cache(load)
+    untouched = dict(os.environ), list(sys.path)
     reply: dict[str, Any] = {}
     while question := channel.ask("next", **reply):
         try:
@@ -75,7 +80,10 @@ def _answer_questions(channel: Channel) -> None:
             if question["do"] == "packages":
                 reply = {"value": environment.packages()}
                 continue
-            reply = {"value": _answer(load(question["target"]), question)}
+            reply = {"value": _answer(load_once(question["target"]), question)}
+            if question["do"] == "describe":
+                path = search_path(question["target"]) + untouched[1]
+                reply["value"]["sets_environment"] = (dict(os.environ), sys.path) != (untouched[0], path)
         except (Exception, SystemExit) as error:
             reply = {"error": _explain(error), "refused": isinstance(error, Refusal)}
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import importlib
 import importlib.util
 import sys
@@ -20,7 +19,12 @@ def split_target(target: str) -> tuple[str, str]:
     return (source, name) if colon and not target.lower().endswith(".py") else (target, "")
 
 
-@functools.cache
+def search_path(target: str) -> list[str]:
+    """What loading it puts in front of `sys.path`."""
+    source = split_target(target)[0]
+    return [str(Path(source).parent)] if source.lower().endswith(".py") else []
+
+
 def load(target: str) -> Workload:
     source, name = split_target(target)
     module = _import_file(Path(source)) if source.lower().endswith(".py") else importlib.import_module(source)

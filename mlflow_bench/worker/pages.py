@@ -13,7 +13,9 @@ import re
 
 _POPULATE_READ, _POPULATE_WRITE = 22, 23  # Of madvise, since Linux 5.14.
 _ENTRY_BYTES = 8
-_PRESENT = re.compile(rb"[\x80-\xff]+")  # The top bit of an entry of pagemap.
+# By the top byte of a page's entry in pagemap: present, anonymous and ours alone; present and anything else.
+# The second takes in the kernel's page of zeros, which costs nothing until it is written to.
+_KINDS = re.compile(rb"(\x81+)|[\x80\x82-\xff]+")
 
 Stretch = tuple[int, int, int]
 
@@ -27,16 +29,14 @@ def resident() -> list[Stretch]:
             if access.startswith(b"r") and b"[v" not in line:
                 first, end = (int(each, 16) // mmap.PAGESIZE for each in addresses.split(b"-"))
                 entries = os.pread(pagemap.fileno(), (end - first) * _ENTRY_BYTES, first * _ENTRY_BYTES)
-                advice = _POPULATE_WRITE if b"w" in access else _POPULATE_READ
-                stretches += [
-                    ((first + found.start()) * mmap.PAGESIZE, len(found[0]) * mmap.PAGESIZE, advice)
-                    for found in _PRESENT.finditer(entries[_ENTRY_BYTES - 1 :: _ENTRY_BYTES])
-                ]
+                for found in _KINDS.finditer(entries[_ENTRY_BYTES - 1 :: _ENTRY_BYTES]):
+                    advice = _POPULATE_WRITE if found[1] and b"w" in access else _POPULATE_READ
+                    stretches.append(((first + found.start()) * mmap.PAGESIZE, len(found[0]) * mmap.PAGESIZE, advice))
     return stretches
 
 
 def claim(stretches: list[Stretch]) -> bool:
-    """Map them all, and copy those that can be written. False if the kernel cannot."""
+    """Map them all, and copy those that the parent has written to. False if the kernel cannot."""
     madvise = ctypes.CDLL(None).madvise
     madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
     # One that has been freed since it was listed fails, and is not missed.

@@ -9,10 +9,10 @@ import os
 import sys
 from contextlib import suppress
 from pathlib import Path
+from types import ModuleType
 
 from mlflow_bench.worker import pages
 from mlflow_bench.worker.channel import Channel
-from mlflow_bench.worker.loading import load
 
 # pyarrow starts it, and transformers imports pyarrow. It only returns freed memory; a fork does that by itself.
 _DISPENSABLE_THREAD = "jemalloc_bg_thd"
@@ -23,17 +23,20 @@ def serve(folder: str) -> str:
     job = json.loads(Path(folder, "job.json").read_text())
     channel = Channel(folder, 0, {})
     ours = _descriptors()
-    load(job["target"])
+    # The workload's own file waits for the fork: what it makes at its top must be each trial's own.
+    sys.path[:0] = job["path"]
     for module in job["modules"]:
         importlib.import_module(module)
     try:
         obstacle = _obstacle(ours)
         stretches = pages.resident()
+    except ChildProcessError:
+        obstacle, stretches = "the calling program ignores SIGCHLD", []
     except OSError as error:
         obstacle, stretches = f"{error.filename} cannot be read", []
     if not obstacle and not pages.claim(stretches[:10]):
         obstacle = "forking needs Linux 5.14 or newer"
-    request = channel.ask("ready", obstacle=obstacle)
+    request = channel.ask("ready", obstacle=obstacle, files=_files())
     while pid := _fork_orphan(request["variable"], request["mark"]):
         request = channel.ask("forked", pid=pid)
 
@@ -45,7 +48,17 @@ def serve(folder: str) -> str:
     pages.claim(stretches)
     if random := sys.modules.get("numpy.random"):
         random.seed()
+    if torch := sys.modules.get("torch"):
+        torch.default_generator.seed()
     return str(request["folder"])
+
+
+def _files() -> list[str]:
+    """Those of the imported modules. Asking a lazy module for an attribute could import more."""
+    modules = [each for each in list(sys.modules.values()) if isinstance(each, ModuleType)]
+    return [
+        file for each in modules if isinstance(file := object.__getattribute__(each, "__dict__").get("__file__"), str)
+    ]
 
 
 def _descriptors() -> dict[str, str]:

@@ -1,21 +1,16 @@
 import os
 import signal
 import sys
+from pathlib import Path
 
 import psutil
 import pytest
 
-from tests.support.bench import ROOT, is_alive, wait_for
+from tests.support.bench import TOY, is_alive, wait_for
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="trials are forked only on Linux")
 
-FORKED_TOY = f"""
-    import dataclasses, sys
-    sys.path.append({str(ROOT)!r})
-    from tests.support import toy as original
-
-    toy = dataclasses.replace(original.toy, preload=["decimal"])
-"""
+FORKED_TOY = Path(TOY).read_text().replace("@workload(", '@workload(preload=["decimal"], ')
 
 WORKLOAD = """
     import gc, os, resource
@@ -61,7 +56,7 @@ def test_a_fork_has_the_memory_of_a_spawn_and_copies_no_page_in_a_step(bench):
         "before = resource.getrusage(0).ru_minflt; gc.collect(); "
         "step.log(faults=resource.getrusage(0).ru_minflt - before)"
     )
-    file = write(bench, "import torch", step=step)
+    file = write(bench, "import torch, numpy; unwritten = numpy.zeros(2**24); unwritten.sum()", step=step)
     forked, spawned = (bench.run(file, "--variants=a", "--rounds=1", "--spawn", each) for each in (False, True))
     assert (starts(forked), starts(spawned)) == ({"forked"}, {"spawned: it was asked for"})
     assert forked.metrics("a")["peak_rss_mib"] == pytest.approx(spawned.metrics("a")["peak_rss_mib"], rel=0.02)
@@ -71,19 +66,34 @@ def test_a_fork_has_the_memory_of_a_spawn_and_copies_no_page_in_a_step(bench):
 
 
 def test_forks_draw_their_own_unseeded_numbers_and_can_use_numpy_s_threads(bench):
-    library = "import numpy.random; square = numpy.ones((600, 600)); square @ square"
-    step = "step.log(drawn=library.numpy.random.rand(), product=(library.square @ library.square)[0, 0])"
+    library = "import torch, numpy.random; square = numpy.ones((600, 600)); square @ square"
+    step = (
+        "step.log(numpy=library.numpy.random.rand(), torch=library.torch.rand(1), "
+        "product=(library.square @ library.square)[0, 0])"
+    )
     outcome = bench.run(write(bench, library, step=step), "--rounds=1")
     assert starts(outcome) == {"forked"} and outcome.metrics("a")["product"] == 600
-    assert outcome.metrics("a")["drawn"] != outcome.metrics("b")["drawn"]
+    assert all(outcome.metrics("a")[name] != outcome.metrics("b")[name] for name in ("numpy", "torch"))
 
 
-def test_the_file_s_top_runs_before_the_preloaded_imports(bench):
-    file = write(
-        bench, "import os; size = int(os.environ['SIZE'])", "os.environ['SIZE'] = '7'", "step.log(size=library.size)"
-    )
+def test_a_variable_that_the_file_sets_at_its_top_reaches_the_library(bench):
+    library = "import os; size = int(os.environ.get('SIZE', 1))"
+    outcome = bench.run(write(bench, library, "os.environ['SIZE'] = '7'", "step.log(size=library.size)"))
+    [start] = starts(outcome)
+    assert "sets variables" in start and outcome.metrics("b")["size"] == 7
+
+
+def test_what_the_file_makes_at_its_top_is_each_trial_s_own(bench):
+    outcome = bench.run(write(bench, top="pid = os.getpid()", step="step.log(own=int(pid == os.getpid()))"))
+    assert starts(outcome) == {"forked"} and outcome.metrics("b")["own"] == 1
+
+
+def test_a_library_that_prepare_rebuilds_is_imported_again(bench):
+    top = "def build(case): open('library.py', 'w').write('version = 22')"
+    file = write(bench, "version = 1", top, "step.log(version=library.version)")
+    file.write_text(file.read_text().replace("@workload(", "@workload(prepare=build, "))
     outcome = bench.run(file)
-    assert starts(outcome) == {"forked"} and outcome.metrics("b")["size"] == 7
+    assert starts(outcome) == {"forked"} and outcome.metrics("a")["version"] == 22
 
 
 @pytest.mark.parametrize(
@@ -165,5 +175,5 @@ def test_trials_go_on_without_a_template_that_was_killed(bench):
     with runner:
         os.kill(template, signal.SIGKILL)
         text = runner.communicate()[0]
-    assert runner.returncode == 0, text
+    assert runner.returncode == 0 and "different start (forked and spawned" in text, text
     assert sum(what == "start" for _, _, what, _ in bench.trace()) == 4

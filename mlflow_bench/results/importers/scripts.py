@@ -162,7 +162,7 @@ def _variant(
     **fields: Any,
 ) -> VariantResult:
     # The scripts write 0 for what they did not measure.
-    measured = {key: float(value) for key, value in metrics.items() if value and math.isfinite(float(value))}
+    measured = {key: float(value) for key, value in metrics.items() if value and 0 < abs(float(value)) < math.inf}
     if "peak_memory_mib" not in measured:
         fields.pop("memory_source", None)
     identity = {"workload": workload, "harness": "script", **{f"params.{key}": spell(v) for key, v in params.items()}}
