@@ -16,6 +16,7 @@ setup: .venv/.ready
 .venv/.ready: pyproject.toml constraints.txt $(wildcard projects/speculator/requirements*.txt)
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or newer is needed: make PYTHON=python3.11")'
 	$(PYTHON) -m venv .venv
+	@echo "Installing the frameworks takes several minutes, and a few GB."
 	$(PIP) --editable '.[dev,pretrain,generate,moe-optimizer]' --requirement projects/speculator/requirements.txt $(if $(MLX),'$(MLX)' mlx-lm)
 	$(PIP) --no-deps --requirement projects/speculator/requirements-no-deps.txt
 	$(if $(MLX),-"$(BIN)/python" -m mlflow_bench.workloads.shared.mlx_runtime)

@@ -64,6 +64,7 @@ def compare_results(
                     c.model_copy(update={"p_value": None, "note": "the runs are not comparable"}) for c in compared
                 ]
             gated += compared
+    warnings += [f"{letter}: {text}" for letter, result in results.items() for text in result.all_warnings()]
     if any(each.method == "separate" for each in comparisons):
         drift = "the runs were not interleaved, so the intervals leave out how the machine drifted between them"
         warnings.append(_DRIFT if thresholds else drift)

@@ -6,7 +6,7 @@ from itertools import groupby
 
 from mlflow_bench.analysis.history import Series
 from mlflow_bench.report import figures
-from mlflow_bench.report.document import Block, Heading, Line, Table, comparison_table, gate_lines
+from mlflow_bench.report.document import Block, Heading, Line, Table, comparison_blocks, gate_lines
 from mlflow_bench.results.model import Comparisons, PastRun
 
 _METHODS = {"paired": "interleaved", "separate": "not interleaved", "history": "prediction interval"}
@@ -21,7 +21,7 @@ def compared(found: Comparisons) -> list[Block]:
         blocks.append(
             Heading(f"{candidate} against {baseline} ({', '.join(filter(None, [label, _METHODS[listed[0].method]]))})")
         )
-        blocks.append(comparison_table(listed, deltas=True))
+        blocks += comparison_blocks(listed, deltas=True)
         blocks += [
             Line(c.text, c.overall) for c in found.conclusions if (c.case_label, c.baseline, c.candidate) == pair
         ]
@@ -59,7 +59,8 @@ def history_table(series: Series, last: int | None = None) -> Table:
 
 
 def history_heading(series: Series) -> Heading:
-    return Heading(f"{series.title}: {len(series.runs):,} runs, {len(series.changes)} change points")
+    counts = {"run": len(series.runs), "change point": len(series.changes)}
+    return Heading(f"{series.title}: " + ", ".join(f"{n:,} {noun}{'s' * (n != 1)}" for noun, n in counts.items()))
 
 
 def history(all_series: Sequence[Series], last: int | None) -> list[Block]:

@@ -8,6 +8,7 @@ from mlflow_bench.report import figures
 from mlflow_bench.results.model import Comparison, GateCheck, Result, VariantResult
 
 _OPERATORS_SHOWN = 10
+_NOTICEABLE = 0.02
 
 
 @dataclass(frozen=True)
@@ -57,6 +58,23 @@ def comparison_table(comparisons: Sequence[Comparison], *, deltas: bool = False)
     return Table(header, rows, range(1, len(header) - 1), [each.verdict for each in comparisons])
 
 
+def comparison_blocks(comparisons: Sequence[Comparison], *, deltas: bool = False) -> list[Block]:
+    """The table, and a note if a reader who divides its values would not get its ratios."""
+    uneven = [
+        each.metric
+        for each in comparisons
+        if each.ratio
+        and each.baseline_value
+        and each.candidate_value
+        and abs(each.candidate_value / each.baseline_value / each.ratio - 1) > _NOTICEABLE
+    ]
+    note = (
+        f"The rounds were uneven in {', '.join(uneven)}. A value pools the rounds; a ratio is the geometric "
+        "mean of their ratios, which one slow round moves less."
+    )
+    return [comparison_table(comparisons, deltas=deltas), *([Line(note)] if uneven else [])]
+
+
 def gate_lines(gates: Sequence[GateCheck]) -> list[Line]:
     tones = {"passed": "better", "inconclusive": "warning"}
     return [Line(figures.gate(each), "worse" if each.fails else tones[each.outcome]) for each in gates]
@@ -71,7 +89,7 @@ def case_blocks(result: Result, label: str, *, everything: bool = False) -> list
     compared = [each for each in result.comparisons if each.case_label == label]
     for _, group in groupby(compared, key=lambda each: (each.baseline, each.candidate)):
         listed = list(group)
-        blocks.append(comparison_table(listed if everything else figures.headlines(listed)))
+        blocks += comparison_blocks(listed if everything else figures.headlines(listed))
     shown = {name for each in compared if each.method != "history" for name in (each.baseline, each.candidate)}
     if alone := {
         v.name: figures.own_headlines(v) for v in variants if v.name not in shown and figures.own_headlines(v)

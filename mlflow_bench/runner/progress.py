@@ -27,7 +27,9 @@ class Progress:
         self._names = {v.id: ", ".join(filter(None, [c.label, v.name])) for c in plan.cases for v in c.variants}
         self._rounds_left = dict.fromkeys(self._names, self._rounds)
         self._steps_share: dict[int, float] = {}
-        self._done = 0
+        self._cases = {v.id: index for index, case in enumerate(plan.cases) for v in case.variants}
+        self._case: int | None = None
+        self._done = self._done_in_case = 0
         self._start_s = self._shown_s = self._estimated_s = time.monotonic()
         self._live = None
         if sys.stderr.isatty():
@@ -36,7 +38,6 @@ class Progress:
     def begin(self, rounds_done: dict[int, int]) -> None:
         """`rounds_done` has the id of each variant that is to run."""
         self._rounds_left = {number: self._rounds - done for number, done in rounds_done.items()}
-        self._start_s = time.monotonic()
         if self._live:
             self._live.start()
 
@@ -50,6 +51,8 @@ class Progress:
             print(redact(text), file=sys.stderr, flush=True)
 
     def starting(self, variant: VariantPlan, round: int) -> None:
+        if self._cases[variant.id] != self._case:
+            self._case, self._done_in_case, self._start_s = self._cases[variant.id], 0, time.monotonic()
         self._show(variant, round, "starting")
 
     def working(self, variant: VariantPlan, round: int, steps_done: int) -> None:
@@ -63,11 +66,20 @@ class Progress:
         self._steps_share.pop(variant.id, None)
         if ending.status == "finished":
             self._done += 1
+            self._done_in_case += 1
             self._rounds_left[variant.id] -= 1
             self._estimated_s = time.monotonic()
         elif ending.status in ("failed", "skipped"):
             self._rounds_left[variant.id] = 0
             self.say(f"{self._names[variant.id]} {ending.status}: {ending.reason}")
+
+    def _left_in_case_s(self, now_s: float, under_way: float) -> float | None:
+        """One case says nothing about the next: a matrix often grows tenfold from point to point."""
+        trials = sum(left for number, left in self._rounds_left.items() if self._cases[number] == self._case)
+        if self._done_in_case:
+            pace_s = (self._estimated_s - self._start_s) / self._done_in_case
+            return trials * pace_s - (now_s - self._estimated_s)
+        return (now_s - self._start_s) * (trials / under_way - 1) if under_way > 0.5 else None
 
     def _show(self, variant: VariantPlan, round: int, doing: str) -> None:
         self._shown_s = now_s = time.monotonic()
@@ -75,12 +87,10 @@ class Progress:
         total = self._done + sum(self._rounds_left.values())
         which = f"round {round + 1}/{self._measured_rounds}" if round < self._measured_rounds else "profile"
         line = f"{which}  {self._names[variant.id]}: {doing}"
-        if self._done:
-            pace_s = (self._estimated_s - self._start_s) / self._done
-            left_s = (total - self._done) * pace_s - (now_s - self._estimated_s)
-            line += f"  (about {_duration(max(left_s, 1))} left)"
-        elif under_way > 0.5:
-            line += f"  (about {_duration((now_s - self._start_s) * (total / under_way - 1))} left)"
+        if (left_s := self._left_in_case_s(now_s, under_way)) is not None:
+            later = len({self._cases[n] for n, left in self._rounds_left.items() if left} - {self._case})
+            then = f" in this case, and {later} more to go" if later else ""
+            line += f"  (about {_duration(max(left_s, 1))} left{then})"
         if self._live is None:
             self.say(line)
             return

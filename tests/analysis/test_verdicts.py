@@ -4,6 +4,7 @@ from mlflow_bench import Refusal
 from mlflow_bench.analysis.across import compare_results
 from mlflow_bench.analysis.settling import still_warming
 from mlflow_bench.analysis.verdicts import judge
+from mlflow_bench.report.document import Line, comparison_blocks
 from mlflow_bench.results.model import Output, Round
 from tests.support.results import result, variant
 
@@ -169,3 +170,19 @@ def test_no_gate_passes_over_what_is_missing():
     assert [each.fails for each in compared(result(skipped), result(skipped), step_ms=0.05).gates] == [True]
     assert sorted(each.fails for each in compared(result(a, b), result(a), step_ms=0.05).gates) == [False, True]
     assert [each.fails for each in compared(result(a, b), result(a, excerpt=True), step_ms=0.05).gates] == [False]
+
+
+def test_compare_repeats_the_warnings_of_its_runs():
+    sides = {
+        "A": result(variant("a", step_ms=STEADY)),
+        "B": result(variant("a", {"warnings": ["busy"]}, step_ms=STEADY), id="two"),
+    }
+    [repeated] = [each for each in compare_results(sides, {}, margin=0.02, thresholds={}).warnings if "busy" in each]
+    assert repeated.startswith("B: ")
+
+
+@pytest.mark.parametrize(("rounds", "noted"), [(scaled(0.5), False), ([50, 50, 50, 400], True)])
+def test_a_ratio_that_is_not_that_of_the_values_is_explained(rounds, noted):
+    judged = judge(result(variant("a", step_ms=STEADY), variant("b", step_ms=rounds)), {})
+    notes = [each.text for each in comparison_blocks(judged.comparisons) if isinstance(each, Line)]
+    assert ["uneven in step_ms" in each for each in notes] == [True] * noted
