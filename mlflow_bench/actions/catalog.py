@@ -10,7 +10,6 @@ from mlflow_bench.plan import targets
 from mlflow_bench.plan.inspector import Inspector
 from mlflow_bench.plan.model import Parameter
 from mlflow_bench.plan.options import Given
-from mlflow_bench.plan.suite import read_suite
 from mlflow_bench.plan.vocabulary import SETTINGS, TRIAL_SETTINGS
 
 _STRUCTURE = [
@@ -50,6 +49,8 @@ def manual(target: str) -> tuple[str, dict[str, list[tuple[str, str]]]]:
     """A workload's summary, and titled lists of terms with their meanings."""
     named, folder = Given(target), Path()
     if targets.is_suite(target):
+        from mlflow_bench.plan.suite import read_suite  # `list` alone should not pay for YAML.
+
         named, folder = read_suite(Path(target))[0], Path(target).parent
     with Inspector() as inspector:
         workload = inspector.describe(targets.resolve(named, folder))

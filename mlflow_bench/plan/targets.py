@@ -1,6 +1,5 @@
 """Which workload a command line or a suite names."""
 
-from importlib.metadata import entry_points
 from pathlib import Path
 
 from mlflow_bench.errors import suggest
@@ -10,6 +9,8 @@ from mlflow_bench.worker.loading import split_target
 
 def installed() -> dict[str, str]:
     """The targets of built-in and plug-in workloads, by name."""
+    from importlib.metadata import entry_points  # Slow, so it is imported while a worker starts.
+
     return {each.name: each.value for each in entry_points(group="mlflow_bench.workloads")}
 
 

@@ -1,5 +1,6 @@
 """Memory and CPU time of a process and its descendants."""
 
+import os
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -7,6 +8,8 @@ from dataclasses import dataclass
 import psutil
 
 from mlflow_bench.worker.rss import MIB
+
+_LISTS_CHILDREN = os.path.exists("/proc/thread-self/children")
 
 
 @dataclass(frozen=True)
@@ -18,10 +21,25 @@ class TreeReading:
 
 
 def descendants(pid: int) -> list[psutil.Process]:
-    try:
-        return psutil.Process(pid).children(recursive=True)
-    except psutil.Error:
-        return []
+    """psutil reads every process of the host for this, during a timed step. Linux can list a thread's children."""
+    found: list[psutil.Process] = []
+    if not _LISTS_CHILDREN:
+        with suppress(psutil.Error):
+            found = psutil.Process(pid).children(recursive=True)
+        return found
+    for child in _children(pid):
+        with suppress(psutil.Error):
+            found += [psutil.Process(child), *descendants(child)]
+    return found
+
+
+def _children(pid: int) -> set[int]:
+    found: set[int] = set()
+    with suppress(OSError):
+        for thread in os.listdir(f"/proc/{pid}/task"):
+            with suppress(OSError), open(f"/proc/{pid}/task/{thread}/children", "rb", buffering=0) as file:
+                found.update(map(int, file.read().split()))
+    return found
 
 
 def working_descendants(pid: int) -> list[psutil.Process]:

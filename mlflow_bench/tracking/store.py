@@ -15,14 +15,6 @@ from mlflow_bench.tracking.errors import NotFound, StoreError, malformed, transl
 from mlflow_bench.tracking.patience import PatientClient
 
 _PAGE = 1000
-# For processes of our own. In a user's process they would change how the user's own logging behaves.
-MLFLOW_DEFAULTS = {
-    # MLflow's retries take minutes, and may create a run twice. A delivery is safe to repeat as a whole.
-    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0",
-    "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
-    "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false",
-    "MLFLOW_LOGGING_LEVEL": "ERROR",
-}
 
 
 @dataclass(frozen=True)
