@@ -46,8 +46,8 @@ def _check(baseline: VariantResult, candidate: VariantResult, name: str, a: Outp
     if not length or (name != "loss" and [len(row) for row in a.rows] != [len(row) for row in b.rows]):
         return Agreement(**fields, agree=False, detail=f"{name} is empty or has another shape")
     detail = f"agrees within {largest:.1g}" if tolerances and largest else "is identical"
-    count = f"{length} step" if name == "loss" else f"{sum(map(len, gaps))} value"
-    return Agreement(**fields, agree=True, detail=f"{name} {detail} over {count}{'s' * (not count.startswith('1 '))}")
+    count, noun = (length, "step") if name == "loss" else (sum(map(len, gaps)), "value")
+    return Agreement(**fields, agree=True, detail=f"{name} {detail} over {count} {noun}{'s' * (count != 1)}")
 
 
 def _gap(a: float, b: float) -> float:

@@ -52,7 +52,7 @@ def _import_file(path: Path) -> ModuleType:
     if spec is None or spec.loader is None:
         raise Refusal(f"{path} cannot be imported; a workload's file name must end in .py")
     module = importlib.util.module_from_spec(spec)
-    sys.path.insert(0, str(path.parent))
+    sys.path[:0] = search_path(str(path))
     sys.modules[name] = module
     spec.loader.exec_module(module)
     return module

@@ -10,7 +10,7 @@ from typing import Any
 
 from mlflow_bench import Refusal
 
-# What loading any model with transformers imports. None of it starts a GPU's driver.
+# What loading any model with transformers imports.
 TRANSFORMERS_MODULES = ("torch", "transformers.modeling_utils", "transformers.models.auto.modeling_auto")
 
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.tiktoken", "*.jinja", "*.py"]
