@@ -1,5 +1,8 @@
 """`mlflow-bench list`"""
 
+import shutil
+import sys
+
 import click
 
 
@@ -13,9 +16,9 @@ def command(workload: str | None) -> None:
     from mlflow_bench.actions.catalog import installed_workloads
 
     rows = [(each.name, each.problem or each.summary) for each in installed_workloads()]
-    _print(
-        {"Workloads": rows}, "`mlflow-bench list WORKLOAD` shows one's parameters; `doctor` says which can run here."
-    )
+    # A problem holds paths and commands, which cannot be copied once they are wrapped.
+    click.echo(_formatted({"Workloads": rows}, wrap=False))
+    click.echo("`mlflow-bench list WORKLOAD` shows one's parameters; `doctor` says which can run here.")
 
 
 def show_workload(target: str) -> None:
@@ -23,13 +26,13 @@ def show_workload(target: str) -> None:
 
     summary, sections = manual(target)
     click.echo(f"{summary}\n")
-    _print(sections)
+    click.echo(_formatted(sections, wrap=sys.stdout.isatty()), nl=False)
 
 
-def _print(sections: dict[str, list[tuple[str, str]]], closing: str = "") -> None:
-    formatter = click.HelpFormatter(width=118)
+def _formatted(sections: dict[str, list[tuple[str, str]]], wrap: bool) -> str:
+    formatter = click.HelpFormatter(width=max(shutil.get_terminal_size().columns - 2, 78) if wrap else sys.maxsize)
     for title, rows in sections.items():
         if rows:
             with formatter.section(title):
                 formatter.write_dl(rows, col_max=40)
-    click.echo(f"{formatter.getvalue()}\n{closing}".rstrip())
+    return formatter.getvalue()

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import sys
 from urllib.parse import quote
 
 import pytest
@@ -179,3 +180,24 @@ def test_a_plug_in_workload_is_listed_and_runs(bench):
     assert "No module named 'gone'" in listed
     assert "--sleep_ms 2.0" in bench.command("list", "toy", env=env).text
     assert bench.run("toy", "--rounds=1", env=env).result["status"] == "finished"
+
+
+def test_list_keeps_a_long_problem_or_help_text_on_one_line(bench):
+    module, explained = "gone_" * 40, " ".join(["well-known"] * 40)
+    bench.write("site/theirs-1.0.dist-info/METADATA", "Name: theirs\nVersion: 1.0\n")
+    bench.write("site/theirs-1.0.dist-info/entry_points.txt", f"[mlflow_bench.workloads]\nbroken = {module}:x\n")
+    listed = bench.command("list", env={"PYTHONPATH": str(bench.folder / "site")}).text
+    [line] = [line for line in listed.splitlines() if line.startswith("  broken")]
+    assert sys.executable in line and f"No module named '{module}'" in line
+    source = f"""
+        from dataclasses import dataclass
+        from mlflow_bench import param, workload
+
+        @dataclass(frozen=True)
+        class Config:
+            size: int = param(1, {explained!r})
+
+        @workload()
+        def wordy(config: Config, trial): ...
+        """
+    assert explained in bench.command("list", bench.write("wordy.py", source)).text
