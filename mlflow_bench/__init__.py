@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from mlflow_bench.inline.session import track
     from mlflow_bench.worker.case import Case, Variant
     from mlflow_bench.worker.definition import Workload, param, workload
+    from mlflow_bench.worker.host_memory import free_host_bytes
     from mlflow_bench.worker.step import Step
     from mlflow_bench.worker.trial import Trial
 
@@ -28,6 +29,7 @@ __all__ = [
     "Variant",
     "Workload",
     "compare",
+    "free_host_bytes",
     "param",
     "run",
     "track",
@@ -45,6 +47,7 @@ _MODULES = {
     "Variant": "worker.case",
     "Workload": "worker.definition",
     "compare": "api",
+    "free_host_bytes": "worker.host_memory",
     "param": "worker.definition",
     "run": "api",
     "track": "inline.session",

@@ -10,13 +10,8 @@ from pathlib import Path
 
 import psutil
 
+from mlflow_bench.worker.host_memory import free_host_bytes
 from mlflow_bench.worker.rss import MIB
-
-# The limit, the use, and the line of memory.stat with what can be reclaimed: cgroup v2, then v1.
-_CGROUPS = (
-    ("/sys/fs/cgroup", "memory.max", "memory.current", "inactive_file"),
-    ("/sys/fs/cgroup/memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
-)
 
 
 def facts() -> dict[str, str]:
@@ -34,18 +29,7 @@ def facts() -> dict[str, str]:
 
 def available_memory_mib() -> float:
     """What the host has free, or less where a container or a batch job has a limit."""
-    available = psutil.virtual_memory().available
-    own = ""
-    with suppress(OSError, IndexError):
-        own = Path("/proc/self/cgroup").read_text().split("0::/")[1].splitlines()[0]
-    for root, limit, used, reclaimable in _CGROUPS:
-        for group in (Path(own), *Path(own).parents):
-            folder = Path(root, group)
-            with suppress(OSError, ValueError, KeyError):
-                left = int((folder / limit).read_text()) - int((folder / used).read_text())
-                stat = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
-                available = min(available, left + int(stat[reclaimable]))
-    return available / MIB
+    return min(psutil.virtual_memory().available, free_host_bytes()) / MIB
 
 
 def _cpu_name() -> str:

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from mlflow_bench import Case, Refusal
+from mlflow_bench import Case, Refusal, free_host_bytes
 from mlflow_bench.workloads.moe_optimizer.config import Config
-from mlflow_bench.workloads.shared.host import free_host_bytes
 
 GIB = 2**30
 # The interpreter and torch itself.

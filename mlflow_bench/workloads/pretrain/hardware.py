@@ -7,9 +7,8 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from mlflow_bench import Refusal
+from mlflow_bench import Refusal, free_host_bytes
 from mlflow_bench.workloads.pretrain.config import Config
-from mlflow_bench.workloads.shared.host import free_host_bytes
 
 # Dense 16-bit TFLOP/s. Names match whole, as a near name (H200 NVL, a laptop's 4090, a MIG slice) has another peak.
 _PEAK_TFLOPS = {

@@ -152,6 +152,12 @@ def test_what_cannot_run_is_refused_before_any_trial(llama, tmp_path, params, ch
         prepared(tmp_path, model=edited(llama, tmp_path, **changes), **params)
 
 
+def test_a_model_is_refused_for_a_job_s_memory_limit(llama, tmp_path, monkeypatch):
+    monkeypatch.setattr("mlflow_bench.worker.host_memory.linux_bounds", lambda root: [2**29])
+    with pytest.raises(Refusal, match=r"the CPU has 0\.5 GiB"):
+        prepared(tmp_path, model=edited(llama, tmp_path, intermediate_size=10**6))
+
+
 def test_remote_code_is_not_run_unless_asked_for(llama, tmp_path):
     classes = {"AutoConfig": "own.Settings", "AutoModelForCausalLM": "own.Model"}
     model = edited(llama, tmp_path, model_type="own", auto_map=classes)

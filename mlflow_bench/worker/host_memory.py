@@ -1,0 +1,45 @@
+"""The host's free memory, as a worker with only the standard library can read it."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+# By a cgroup's controller, which only version 1 names: its limit, its use, and the prefix of totals in memory.stat.
+_CGROUPS = {
+    "": ("memory.max", "memory.current", ""),
+    "memory": ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
+}
+
+
+def free_host_bytes() -> int:
+    """The memory that the system can still give, within the limits of a container or a Slurm job.
+
+    Outside Linux it is all that the machine has.
+    """
+    return min([os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), *linux_bounds(Path("/"))])
+
+
+def linux_bounds(root: Path) -> Iterator[int]:
+    """The bytes left on the host, and under the limit of this process's cgroup and of each one above it."""
+    with suppress(OSError):
+        lines = (root / "proc/meminfo").read_text().splitlines()
+        yield from (int(line.split()[1]) * 1024 for line in lines if line.startswith("MemAvailable:"))
+        for line in (root / "proc/self/cgroup").read_text().splitlines():
+            _, controller, group = line.split(":", 2)
+            own = Path(group.lstrip("/"))
+            for each in (own, *own.parents) if controller in _CGROUPS else ():
+                with suppress(OSError, ValueError):
+                    yield _room(root / "sys/fs/cgroup" / controller / each, *_CGROUPS[controller])
+
+
+def _room(folder: Path, limit: str, use: str, total: str) -> int:
+    """Cached files count as free, as they do in MemAvailable."""
+    room = int((folder / limit).read_text())
+    with suppress(OSError, KeyError):
+        stat = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
+        cached = int(stat[f"{total}inactive_file"]) + int(stat[f"{total}active_file"])
+        room -= int((folder / use).read_text()) - cached
+    return max(room, 0)
