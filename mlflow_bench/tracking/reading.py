@@ -12,7 +12,7 @@ from mlflow_bench.errors import Refusal
 from mlflow_bench.results.importers import read_result
 from mlflow_bench.results.model import PastRun, Result
 from mlflow_bench.tracking.errors import StoreError
-from mlflow_bench.tracking.records import GATE_TAG
+from mlflow_bench.tracking.records import FOLDER_TAG, GATE_TAG
 from mlflow_bench.tracking.store import Store, connect
 
 _RUN_ID = re.compile(r"(?<![0-9a-f])[0-9a-f]{32}(?![0-9a-f])")
@@ -79,12 +79,14 @@ def _fetch(store: Store, run_id: str) -> Result:
         if "bench.role" not in tags:
             raise Refusal(f"the run {run_id} was not made by mlflow-bench; give the id of a benchmark or a variant")
         parent = tags.get("mlflow.parentRunId", run_id) if tags["bench.role"] == "variant" else run_id
-        if "result.json" not in {each.path for each in store.client.list_artifacts(parent)}:
+        within = (tags if parent == run_id else store.client.get_run(parent).data.tags).get(FOLDER_TAG)
+        path = f"{within}/result.json" if within else "result.json"
+        if path not in {each.path for each in store.client.list_artifacts(parent, within)}:
             raise Refusal(
                 f"the run {parent} has no result.json: it is still running, or its artifacts cannot be reached from "
                 "here. If it was killed, `mlflow-bench import` its folder on the machine where it ran"
             )
-        result = read_result(Path(store.client.download_artifacts(parent, "result.json", folder)))
+        result = read_result(Path(store.client.download_artifacts(parent, path, folder)))
     if tags["bench.role"] != "variant":
         return result
     variants = [each for each in result.variants if each.run_id == run_id]

@@ -11,6 +11,8 @@ Point = tuple[str, float, int, int]
 _LONGEST_TAG = 5000
 _LONGEST_PARAM = 6000
 GATE_TAG = "bench.gate"
+# The artifact folder with the benchmark's files, where they are not at the top.
+FOLDER_TAG = "bench.artifacts"
 RUN_STATUS = {"finished": "FINISHED", "skipped": "FINISHED", "failed": "FAILED", "interrupted": "KILLED"}
 
 

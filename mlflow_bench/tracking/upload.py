@@ -15,6 +15,7 @@ from mlflow_bench.tracking.store import Store
 
 _BATCH = 1000
 _UPLOADED = "bench.uploaded"
+_OWN_FOLDER = "mlflow-bench"
 _MAY_GO_STALE = ("bench.reason", "bench.warnings", "bench.verdict")
 
 
@@ -128,8 +129,9 @@ class Upload:
         with self.store.reaching("attach the files"):
             for number, variant in enumerate(result.variants):
                 self._attach(variant, layout, number)
+            folder = self._choose_folder(layout)
             for path in layout.attachments():
-                self._client.log_artifact(self.run_id, str(path))
+                self._client.log_artifact(self.run_id, str(path), folder)
             self._client.set_tag(self.run_id, _UPLOADED, _edition(result))
 
     def cancel(self, reason: str) -> None:
@@ -194,6 +196,16 @@ class Upload:
             own = layout.output(number, 0).parent
             for path in sorted(own.iterdir() if own.is_dir() else layout.outputs.glob("prepare-*")):
                 self._client.log_artifact(variant.run_id, str(path), "output")
+
+    def _choose_folder(self, layout: Layout) -> str | None:
+        """MLflow replaces an artifact without a word, and a user's own run may have a `result.json` too."""
+        tags = self._parent.data.tags
+        if self._joined and not tags.keys() & {_UPLOADED, records.FOLDER_TAG}:
+            theirs = {each.path.lower() for each in self._client.list_artifacts(self.run_id)}
+            if any(path.name in theirs for path in layout.attachments()):
+                self._client.set_tag(self.run_id, records.FOLDER_TAG, _OWN_FOLDER)
+                tags[records.FOLDER_TAG] = _OWN_FOLDER
+        return tags.get(records.FOLDER_TAG)
 
     def _send_points(self, variant: VariantResult, points: Iterable[records.Point]) -> None:
         from mlflow.entities import Metric

@@ -2,10 +2,12 @@
 
 import json
 import socket
+from pathlib import Path
 
 import pytest
 
 import mlflow_bench
+from mlflow_bench.tracking.reading import fetch_result
 from tests.support.scripts import local_results, python
 
 SCRIPT = """
@@ -24,6 +26,7 @@ SCRIPT = """
     import mlflow
     mlflow.set_experiment("theirs")
     run = mlflow.start_run(run_name="their run", description="their words", tags={"mlflow.user": "them"})
+    mlflow.log_text("their accuracy", "result.json")
     loop("mine")
     loop("second")
     assert mlflow.get_run(run.info.run_id).info.status == "RUNNING"
@@ -54,6 +57,24 @@ def test_the_active_run_is_joined_and_stays_theirs(shared_bench, logged):
     assert (run.data.tags["mlflow.note.content"], run.data.tags["mlflow.user"]) == ("their words", "them")
     assert client.get_experiment(run.info.experiment_id).name == "theirs"
     assert client.get_run(second.run_id).data.tags["mlflow.parentRunId"] == first.run_id
+
+
+def test_their_artifacts_are_not_replaced(shared_bench, logged, tmp_path):
+    client, (_, first, second) = shared_bench.client(), logged
+    ours = {"journal.jsonl", "report.html", "result.json"}
+
+    def names(run_id, folder=None):
+        return {Path(each.path).name for each in client.list_artifacts(run_id, folder)}
+
+    assert Path(client.download_artifacts(first.run_id, "result.json", tmp_path)).read_text() == "their accuracy"
+    assert names(first.run_id) == {"result.json", "mlflow-bench"}
+    assert names(first.run_id, "mlflow-bench") == names(second.run_id) == ours
+
+
+def test_a_variant_s_id_leads_to_the_result_beside_theirs(inside, shared_bench, logged, monkeypatch):
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", shared_bench.uri)
+    variant = logged[1].variant()
+    assert fetch_result(variant.run_id).variants[0].metrics == variant.metrics
 
 
 def test_compare_and_history_take_them(shared_bench, logged):
