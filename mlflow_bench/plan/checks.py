@@ -1,7 +1,6 @@
 """Refusals that need the whole plan."""
 
 import os
-import shlex
 import sys
 from contextlib import ExitStack
 from pathlib import Path
@@ -48,9 +47,7 @@ def check_with_workload(plan: Plan, inspector: Inspector) -> None:
         with ExitStack() as stack:
             there = inspector if python == inspector.python else stack.enter_context(Inspector(python))
             if missing := there.missing(workload.requires):
-                fix = workload.install_command(missing)
-                if python != sys.executable and "mlflow-bench[" in fix:  # That environment has no mlflow-bench.
-                    fix = shlex.join([python, "-m", "pip", "install", *missing])
+                fix = workload.install_command(missing, python)
                 raise Refusal(f"{workload.name} needs {', '.join(missing)}, which {python} lacks; install with: {fix}")
 
 

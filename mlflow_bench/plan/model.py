@@ -1,5 +1,7 @@
 """A validated plan: everything that a benchmark will run."""
 
+import shlex
+import sys
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -85,7 +87,10 @@ class WorkloadSpec:
     distributed: bool
     sets_environment: bool
 
-    def install_command(self, missing: list[str]) -> str:
+    def install_command(self, missing: list[str], python: str = sys.executable) -> str:
+        # Another interpreter only borrows this package, so pip there knows none of its extras.
+        if python != sys.executable and "mlflow-bench[" in self.install:
+            return shlex.join([python, "-m", "pip", "install", *missing])
         return self.install or f"pip install {' '.join(missing)}"
 
 
