@@ -8,7 +8,7 @@ import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 from mlx.utils import tree_flatten
-from mlx_lm.models.llama import TransformerBlock
+from mlx_lm.models.llama import Model, TransformerBlock
 
 from mlflow_bench import Refusal
 from mlflow_bench.workloads.mlx_cce.config import Config
@@ -97,6 +97,12 @@ def test_dtype_never_unpacks_quantized_weights(tmp_path, dtype, on_gpu, expected
     assert (effective["dtype"], effective["quantization"]) == (expected, "4-bit")
     assert model.model.embed_tokens.weight.dtype == mx.uint32
     assert model(BATCH).dtype == getattr(mx, expected)
+
+
+def test_weights_that_the_model_keeps_precise_are_not_cast(tmp_path, monkeypatch):
+    monkeypatch.setattr(Model, "cast_predicate", staticmethod(lambda path: path != "model.norm.weight"), raising=False)
+    model, _ = load(save_mlx_model(tmp_path), dtype="bfloat16")
+    assert (model.model.norm.weight.dtype, model.model.embed_tokens.weight.dtype) == (mx.float32, mx.bfloat16)
 
 
 @pytest.mark.parametrize(

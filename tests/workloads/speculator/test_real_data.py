@@ -5,6 +5,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import pytest
 
 from mlflow_bench import Refusal
+from tests.support.models import tiny_model
 
 
 @pytest.fixture
@@ -58,6 +59,12 @@ def test_other_text_has_another_digest(prepared, data, tmp_path):
     assert (
         prepared(text=str(tmp_path / "mine.txt")).facts["data_digest"] != prepared(text="builtin").facts["data_digest"]
     )
+
+
+def test_a_tokenizer_beyond_the_verifier_s_vocabulary_is_refused(prepared, tmp_path):
+    small = tiny_model(tmp_path / "small", num_hidden_layers=8, vocab_size=100)
+    with pytest.raises(Refusal, match="the model has only 100"):
+        prepared(text="builtin", verifier_name_or_path=str(small), draft_vocab_size=64)
 
 
 def test_text_overwrites_nothing(prepared, data):
