@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 import signal
 import subprocess
 import sys
@@ -25,9 +26,9 @@ def mlflow_run(bench, *arguments):
 def project(bench):
     """The root MLproject, with the toy in place of a workload."""
     real = (ROOT / "MLproject").read_text()
-    return bench.write(
-        "project/MLproject", real.replace("mlflow_bench/project.py mlx_cce", f"{ROOT}/mlflow_bench/project.py {TOY}")
-    ).parent
+    # A quote is doubled, since the command is YAML in single quotes.
+    toy = shlex.join([f"{ROOT}/mlflow_bench/project.py", TOY]).replace("'", "''")
+    return bench.write("project/MLproject", real.replace("mlflow_bench/project.py mlx_cce", toy)).parent
 
 
 def test_every_workload_has_its_entry_points_and_none_declares_a_default():

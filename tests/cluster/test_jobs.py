@@ -3,6 +3,7 @@
 import fcntl
 import json
 import os
+import shlex
 import shutil
 import signal
 import subprocess
@@ -135,7 +136,8 @@ def test_a_trial_spans_two_nodes(cluster):
 
 
 def test_the_mlflow_backend_waits_and_ctrl_c_cancels_its_jobs(cluster):
-    command = f'exec "${{{{MLFLOW_BENCH_PYTHON}}}}" {ROOT}/mlflow_bench/project.py {cluster.suite(2, hold=[2])}'
+    arguments = shlex.join([f"{ROOT}/mlflow_bench/project.py", str(cluster.suite(2, hold=[2]))])
+    command = 'exec "${{MLFLOW_BENCH_PYTHON}}" ' + arguments
     project = {"databricks_spark_job": {}, "entry_points": {"main": {"command": command}}}
     cluster.write("MLproject", json.dumps(project))
     cluster.configure(partition="urgent")
