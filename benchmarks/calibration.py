@@ -1,7 +1,7 @@
 """How often a verdict is wrong on this machine, with real processes. Run it while nothing else runs.
 
-python benchmarks/calibration.py verdicts [--comparisons 100] [--spawn]
-python benchmarks/calibration.py schedules [--comparisons 30] [--spawn]
+python benchmarks/calibration.py verdicts [--comparisons 100] [--spawn] [--torch]
+python benchmarks/calibration.py schedules [--comparisons 30] [--spawn] [--torch]
 """
 
 import argparse
@@ -11,30 +11,32 @@ import math
 from collections import Counter
 from pathlib import Path
 from statistics import fmean, median
+from types import ModuleType
 
+import spin
+import spin_torch
 from scratch import scratch
 
 import mlflow_bench
 
-SPIN = Path(__file__).absolute().with_name("spin.py")
 
-
-def benchmark(variants: str, schedule: str, spawn: bool):
+def benchmark(loop: ModuleType, variants: str, schedule: str, spawn: bool):
     """One benchmark of 6 rounds, with a 5% gate."""
     suite = Path("suite.yaml")
-    suite.write_text(f"workload: {SPIN}\nvariants: {variants}")
+    suite.write_text(f"workload: {loop.__file__}\nvariants: {variants}")
     with contextlib.redirect_stderr(io.StringIO()), contextlib.redirect_stdout(io.StringIO()):
         result = mlflow_bench.run(suite, schedule=schedule, spawn=spawn, gate="step_ms:5%", offline=True)
     [comparison] = [each for each in result.comparisons if each.metric == "step_ms"]
     return comparison, result.gates[0].fails
 
 
-def verdicts(count: int, spawn: bool) -> None:
+def verdicts(loop: ModuleType, count: int, spawn: bool) -> None:
+    more = round(1.1 * loop.Config.iterations)
     for title, variants, target in (
         ("the same code", "{a: , b: }", "at most 10% better or worse, at most 2% tripped"),
-        ("10% more work", "{a: , b: {iterations: 55000}}", "at least 90% worse"),
+        ("10% more work", f"{{a: , b: {{iterations: {more}}}}}", "at least 90% worse"),
     ):
-        found = [benchmark(variants, "lockstep", spawn) for _ in range(count)]
+        found = [benchmark(loop, variants, "lockstep", spawn) for _ in range(count)]
         counts = dict(Counter(each.verdict for each, _ in found))
         tripped, ratio = sum(fails for _, fails in found), median(each.ratio for each, _ in found)
         print(
@@ -43,11 +45,11 @@ def verdicts(count: int, spawn: bool) -> None:
         )
 
 
-def schedules(count: int, spawn: bool) -> None:
+def schedules(loop: ModuleType, count: int, spawn: bool) -> None:
     found = {"lockstep": [], "sequential": []}
     for turn in range(count):
         for schedule in list(found)[:: 1 if turn % 2 else -1]:
-            found[schedule].append(benchmark("{a: , b: }", schedule, spawn)[0])
+            found[schedule].append(benchmark(loop, "{a: , b: }", schedule, spawn)[0])
     widths = {name: median(math.log(each.ci[1] / each.ci[0]) / 2 for each in own) for name, own in found.items()}
     means = {
         name: fmean((each.baseline_value + each.candidate_value) / 2 for each in own) for name, own in found.items()
@@ -63,9 +65,11 @@ if __name__ == "__main__":
     parser.add_argument("what", choices=["verdicts", "schedules"])
     parser.add_argument("--comparisons", type=int)
     parser.add_argument("--spawn", action="store_true", help="start trials from scratch; by default they are forked")
+    parser.add_argument("--torch", action="store_true", help="time matrix products; by default plain Python")
     arguments = parser.parse_args()
+    loop = spin_torch if arguments.torch else spin
     with scratch():
         if arguments.what == "verdicts":
-            verdicts(arguments.comparisons or 100, arguments.spawn)
+            verdicts(loop, arguments.comparisons or 100, arguments.spawn)
         else:
-            schedules(arguments.comparisons or 30, arguments.spawn)
+            schedules(loop, arguments.comparisons or 30, arguments.spawn)
