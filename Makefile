@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
-PIP := "$(BIN)/python" -m pip install --quiet --constraint constraints.txt
+PIP := "$(BIN)/python" -m pip install --quiet --no-compile --constraint constraints.txt
 
 # MLX: Metal on Apple silicon, CUDA beside an NVIDIA driver, the CPU build on other Linux, and none elsewhere.
 ifeq ($(shell uname -sm),Darwin arm64)
@@ -19,6 +19,8 @@ setup: .venv/.ready
 	@echo "Installing the frameworks takes several minutes, and a few GB."
 	$(PIP) --editable '.[dev,pretrain,generate,moe-optimizer]' --requirement projects/speculator/requirements.txt $(if $(MLX),'$(MLX)' mlx-lm)
 	$(PIP) --no-deps --requirement projects/speculator/requirements-no-deps.txt
+	@# pip would compile on one core, and the packages' own tests too. Some ship files for a newer Python, which fail.
+	"$(BIN)/python" -W ignore -m compileall -qq -j 0 -x '/tests/' .venv/lib || true
 	$(if $(MLX),-"$(BIN)/python" -m mlflow_bench.workloads.shared.mlx_runtime)
 	@touch $@
 
