@@ -1,16 +1,30 @@
 """A time limit on every call to a server. MLflow's own would let one call block for minutes."""
 
+import os
 import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, wait
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
 from mlflow_bench.redaction import redact
-from mlflow_bench.tracking.errors import Unreachable
+from mlflow_bench.tracking.errors import StoreError, Unreachable
 
 _LONGEST_CALL_S = 900
+_VARIABLE = "MLFLOW_BENCH_PATIENCE"
+_LONGEST_SILENCE_S = 120  # MLflow itself gives up on a request then.
+
+
+def _chosen_patience_s() -> float | None:
+    """Half of the silence that the user allows: one half is for the call, the other for a quick one after it."""
+    if not (text := os.environ.get(_VARIABLE, "").strip()):
+        return None
+    with suppress(ValueError):
+        if 1 <= float(text) <= _LONGEST_SILENCE_S:
+            return float(text) / 2
+    raise StoreError(f"{_VARIABLE} is {text!r}; set it to a number of seconds from 1 to {_LONGEST_SILENCE_S}")
 
 
 def _begin(call: Callable[[], Any]) -> "Future[Any]":
@@ -33,7 +47,7 @@ class PatientClient:
     def __init__(self, client: Any, uri: str, patience_s: float) -> None:
         self._client = client
         self._uri = uri
-        self._patience_s = patience_s
+        self._patience_s = _chosen_patience_s() or patience_s
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
         return partial(self._call, getattr(self._client, name))
@@ -44,5 +58,5 @@ class PatientClient:
         while not wait([call], self._patience_s).done:
             ping = _begin(partial(self._client.get_experiment, "0"))
             if not wait([call, ping], self._patience_s, "FIRST_COMPLETED").done or time.monotonic() > deadline:
-                raise Unreachable(f"{redact(self._uri)} does not answer")
+                raise Unreachable(f"{redact(self._uri)} does not answer (if it is only slow, raise {_VARIABLE})")
         return call.result()

@@ -114,12 +114,21 @@ def test_a_server_killed_midway_ends_up_with_what_an_undisturbed_one_has(inside,
 
 
 @pytest.mark.parametrize("status", [429, 500, 503, None])
-def test_a_server_that_fails_or_hangs_does_not_fail_the_benchmark(here, capsys, status):
+def test_a_server_that_fails_or_hangs_does_not_fail_the_benchmark(here, capsys, monkeypatch, status):
+    monkeypatch.delenv("MLFLOW_BENCH_PATIENCE")
     with misbehaving(status) as uri:
         outcome = here(uri)
     assert (outcome.result.status, outcome.store, len(outcome.result.conclusions)) == ("finished", None, 1)
     before_measuring = capsys.readouterr().err.partition("round 1")[0]
     assert "mlflow-bench sync" in before_measuring
+
+
+@pytest.mark.parametrize("text", ["soon", "30s", "0", "-5", "121", "nan", "inf"])
+def test_a_patience_that_is_no_number_of_seconds_is_refused_before_measuring(here, inside, monkeypatch, text):
+    monkeypatch.setenv("MLFLOW_BENCH_PATIENCE", text)
+    with pytest.raises(Refusal, match=f"MLFLOW_BENCH_PATIENCE is '{text}'; set it to a number of seconds"):
+        here(f"http://127.0.0.1:{free_port()}", "--trace=trace")
+    assert inside.trace() == []
 
 
 def test_what_is_pending_goes_to_the_experiment_that_was_meant_or_to_another_store(here, inside, monkeypatch):

@@ -97,7 +97,9 @@ def test_a_server_that_never_answers_leaves_it_for_sync(shared_bench, tmp_path):
     home = {"MLFLOW_BENCH_HOME": str(tmp_path / "home")}
     with socket.create_server(("127.0.0.1", 0)) as silent:
         uri = {"MLFLOW_TRACKING_URI": f"http://127.0.0.1:{silent.getsockname()[1]}"}
-        text = python(shared_bench, shared_bench.write("away.py", script), env=home | uri)
+        text = python(
+            shared_bench, shared_bench.write("away.py", script), env=home | uri | {"MLFLOW_BENCH_PATIENCE": ""}
+        )
     assert "not in MLflow yet" in text and "mlflow-bench sync" in text
     assert "delivered" in shared_bench.command("sync", f"--to={shared_bench.uri}", env=home).text
 

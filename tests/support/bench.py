@@ -46,6 +46,7 @@ class Bench:
             "MLFLOW_BENCH_HOME": str(folder / "home"),
             "MLFLOW_DISABLE_TELEMETRY": "true",
             "MLFLOW_BENCH_LOCKS": str(folder),
+            "MLFLOW_BENCH_PATIENCE": "120",  # On a busy machine, a server that works can be silent for seconds.
             "COLUMNS": "200",
         }
 
