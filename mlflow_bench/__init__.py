@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from mlflow_bench.worker.step import Step
     from mlflow_bench.worker.trial import Trial
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 # BenchCallback is public too. It needs transformers, which `import *` and `help` must not.
 __all__ = [
     "BenchmarkResult",
