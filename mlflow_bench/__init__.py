@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from mlflow_bench.errors import Refusal
     from mlflow_bench.inline.callback import BenchCallback as BenchCallback
     from mlflow_bench.inline.session import track
+    from mlflow_bench.programs import ProgramError
     from mlflow_bench.record.metrics import Metric
     from mlflow_bench.record.tool_results import read_tool_results
     from mlflow_bench.worker.case import Case, Variant
@@ -33,6 +34,7 @@ __all__ = [
     "GpuDefaults",
     "Load",
     "Metric",
+    "ProgramError",
     "Refusal",
     "Step",
     "Trial",
@@ -58,6 +60,7 @@ _MODULES = {
     "GpuDefaults": "worker.gpu_defaults",
     "Load": "worker.overlap",
     "Metric": "record.metrics",
+    "ProgramError": "programs",
     "Refusal": "errors",
     "Step": "worker.step",
     "Trial": "worker.trial",

@@ -1,11 +1,11 @@
 """Why a job ended before its case was done."""
 
-import os
 import re
 from contextlib import suppress
 from pathlib import Path
 
 from mlflow_bench.cluster.slurm import Queued
+from mlflow_bench.programs import last_lines, read_ends
 
 _TAIL_BYTES = 2**14
 _WORDS = {
@@ -36,7 +36,7 @@ def explain(queued: Queued | None, logs: Path) -> tuple[str, str]:
         if refusals:
             sentence += f": {refusals[0]}"
         elif own := [line for line in text.splitlines() if line.strip() and not line.startswith(("srun:", "slurm"))]:
-            sentence += f": {own[-1][:300]} (its log is in {logs})"
+            sentence += f": {last_lines(own[-1])} (its log is in {logs})"
         else:
             sentence += " without a log; set MLFLOW_BENCH_HOME to a folder that the nodes share"
     return state, sentence
@@ -44,6 +44,5 @@ def explain(queued: Queued | None, logs: Path) -> tuple[str, str]:
 
 def _tail(path: Path) -> str:
     with suppress(OSError), path.open("rb") as file:
-        file.seek(max(0, os.fstat(file.fileno()).st_size - _TAIL_BYTES))
-        return file.read().decode(errors="replace")
+        return read_ends(file, 0, _TAIL_BYTES)
     return ""

@@ -18,6 +18,8 @@ STEP_PREFIX = b'{"event":"step",'
 Status = Literal["finished", "failed", "skipped", "interrupted"]
 # A discarded trial was begun in lockstep, and is repeated alone.
 TrialStatus = Status | Literal["discarded"]
+# Why a trial failed.
+Cause = Literal["memory", "refusal", "timeout", "error"]
 
 _KINDS: dict[str, type[Event]] = {}
 _JSON = json.JSONEncoder(separators=(",", ":"))
@@ -142,6 +144,7 @@ class TrialEnd(TrialEvent, kind="trial_end"):
     status: TrialStatus
     reason: str | None
     at: float
+    cause: Cause | None = None
 
 
 @dataclass(frozen=True)
@@ -272,6 +275,7 @@ class Unprepared(VariantEvent, kind="unprepared"):
 
     reason: str | None
     output: str
+    cause: Cause | None = None
 
 
 @dataclass(frozen=True)
@@ -395,11 +399,11 @@ class Beat(RankEvent, kind="beat"):
 
 @dataclass(frozen=True)
 class Exit(RankEvent, kind="exit"):
-    """A rank's last word. `refused` says that it raised a `Refusal`."""
+    """A rank's last word."""
 
     status: Status
     reason: str | None = None
-    refused: bool = False
+    cause: Cause | None = None
     at: float = 0.0
 
 

@@ -2,9 +2,11 @@
 
 import re
 import signal
+import time
 from dataclasses import dataclass
 
-from mlflow_bench.record.events import Exit, TrialStatus
+from mlflow_bench.programs import cause_of, describe_status, last_lines
+from mlflow_bench.record.events import Cause, Exit, TrialEnd, TrialStatus
 
 _TORCHRUN_FAILURE = re.compile(r"failed \(exitcode: (-?\d+)\) local_rank: (\d+)")
 _WAITING_FOR_OTHERS = re.compile(r"torch/(distributed|autograd|nn/parallel|cuda)/|mlflow_bench/worker/")
@@ -16,8 +18,12 @@ class Ending:
 
     status: TrialStatus
     reason: str | None = None
-    refused: bool = False
+    cause: Cause | None = None
     first_hand: bool = True
+
+    def event(self, trial: int = 0) -> TrialEnd:
+        cause = (self.cause or "error") if self.status == "failed" else None
+        return TrialEnd(self.status, self.reason, time.time(), cause, trial=trial)
 
 
 def of_exit(
@@ -35,12 +41,12 @@ def of_exit(
     failed = sorted((each for each in exits.values() if each.status == "failed"), key=lambda each: each.at)
     silent = [rank for rank in (*closed[:1], *codes) if rank not in exits]
     if silent and not (failed and codes.get(silent[0]) == -signal.SIGTERM):
-        return Ending("failed", f"{who(silent[0])} {_how(codes.get(silent[0]), output)}")
+        return _died(who(silent[0]), codes.get(silent[0]), output)
     if failed:
         prefix = f"rank {failed[0].rank}: " if world_size > 1 else ""
-        return Ending("failed", f"{prefix}{failed[0].reason}", failed[0].refused, first_hand=False)
+        return Ending("failed", f"{prefix}{failed[0].reason}", failed[0].cause, first_hand=False)
     if missing := [rank for rank in ranks if rank not in exits]:
-        return Ending("failed", f"{who(missing[0])} {_how(code, output)}")
+        return _died(who(missing[0]), code, output)
     return Ending("finished")
 
 
@@ -51,12 +57,12 @@ def of_hang(
     limit = f"no progress for {timeout_s:g} s (raise timeout if it is only slow)"
     if world_size == 1:
         frame = _innermost(stacks.get(0, ""))
-        return Ending("failed", f"timeout: {limit}" + (f"; it was at {frame}" if frame else ""))
+        return Ending("failed", f"timeout: {limit}" + (f"; it was at {frame}" if frame else ""), "timeout")
     behind = {rank for rank, count in passes.items() if count < max(passes.values())}
     elsewhere = {rank for rank in passes if not _WAITING_FOR_OTHERS.search(_innermost(stacks.get(rank, "")))}
     suspects = stopped or (behind & elsewhere) or behind or elsewhere
     names = ", ".join(f"rank {rank}" for rank in sorted(suspects or passes))
-    return Ending("failed", f"timeout: {names} hung, with {limit}", first_hand=bool(suspects))
+    return Ending("failed", f"timeout: {names} hung, with {limit}", "timeout", first_hand=bool(suspects))
 
 
 def _innermost(stack: str) -> str:
@@ -66,12 +72,8 @@ def _innermost(stack: str) -> str:
     return f"{frame[1]}, line {frame[2]}" if frame else ""
 
 
-def _how(code: int | None, output: str) -> str:
+def _died(who: str, code: int | None, output: str) -> Ending:
     if code is None:
-        return "died without a word"
-    if code >= 0:
-        last = output.strip().rpartition("\n")[2][:300]
-        return f"exited early with status {code}" + (f": {last}" if last else "")
-    name = signal.Signals(-code).name if -code in set(signal.Signals) else f"signal {-code}"
-    hints = {"SIGKILL": ", most likely because the machine ran out of memory", "SIGSEGV": " (segmentation fault)"}
-    return f"was killed by {name}{hints.get(name, '')}"
+        return Ending("failed", f"{who} died without a word", "error")
+    said = last_lines(output, 1) if code >= 0 else ""
+    return Ending("failed", f"{who} {describe_status(code)}: {said}".removesuffix(": "), cause_of(said, code))

@@ -133,7 +133,8 @@ class Followers:
         if not self._peers or not bad:
             return endings[0]
         blamed = [each for each in bad if each.first_hand] or bad
-        return Ending(blamed[0].status, "; ".join(dict.fromkeys(each.reason for each in blamed if each.reason)))
+        reasons = dict.fromkeys(each.reason for each in blamed if each.reason)
+        return Ending(blamed[0].status, "; ".join(reasons), blamed[0].cause)
 
     def _admit(self, peer: _Peer, missing: set[int]) -> None:
         hello = peer.receive(5) or {}

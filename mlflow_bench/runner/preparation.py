@@ -53,12 +53,12 @@ def _under_one_interpreter(context: Context, cases: dict[int, list[VariantPlan]]
         if ending.status == "finished":
             break
         reached = max((each.case for each in worker.events if isinstance(each, Preparing)), default=min(cases))
-        if ending.refused:
+        if ending.cause == "refusal":
             label = context.plan.cases[reached].label
             raise Refusal(f"{label}: {ending.reason}" if label else str(ending.reason))
         output = context.layout.preparation_output(next(iter(cases.values()))[0].id)
         for variant in cases[reached]:
-            failure = Unprepared(ending.reason, output.name, variant=variant.id)
+            failure = Unprepared(ending.reason, output.name, ending.cause, variant=variant.id)
             context.journal.append(failure)
             events.append(failure)
         cases = {index: own for index, own in cases.items() if index > reached}

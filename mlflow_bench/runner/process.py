@@ -14,6 +14,7 @@ import psutil
 from mlflow_bench.link import Link
 from mlflow_bench.plan.model import VariantPlan
 from mlflow_bench.probes.tree import descendants
+from mlflow_bench.programs import read_ends
 from mlflow_bench.record.events import STEP_PREFIX, Beat, Event, Exit, Shared, from_record
 from mlflow_bench.record.worker_jobs import PrepareJob, TrialJob
 from mlflow_bench.redaction import redact
@@ -25,7 +26,7 @@ TICK_S = 0.05
 _COLLECT_EVERY_S = 0.25
 _GRACE_S = 5.0  # From a worker's last word to its exit; a stray thread must not hold the benchmark up.
 _SIGNAL_SPREAD_S = 0.2
-_KEPT_OUTPUT_BYTES = 4 * 2**20
+_KEPT_BYTES = 2 * 2**20  # Of each end of a log.
 
 
 class WorkerProcess:
@@ -180,16 +181,12 @@ class WorkerProcess:
                     self._context.journal.append(event)
 
     def _read_output(self) -> str:
-        """Its beginning and its end, if it is long."""
-        with (self.link.folder / "output").open("rb") as file:
-            data = file.read(_KEPT_OUTPUT_BYTES // 2)
-            left_out = os.fstat(file.fileno()).st_size - _KEPT_OUTPUT_BYTES
-            if left_out > 0:
-                # Whole words only, so that no secret is cut into a piece that would not be recognised.
-                file.seek(left_out, os.SEEK_CUR)
-                head, tail = data.rsplit(None, 1)[:1], file.read().split(None, 1)[-1:]
-                data = b"".join([*head, f"\n[about {left_out:,} bytes left out]\n".encode(), *tail])
-            return redact((data + file.read()).decode(errors="replace"))
+        """Read what the trial's programs printed, and then what it printed itself."""
+        texts = []
+        for path in (*sorted(self.link.folder.glob("log-*")), self.link.folder / "output"):
+            with path.open("rb") as file:
+                texts.append(read_ends(file, _KEPT_BYTES, _KEPT_BYTES))
+        return redact("\n".join(filter(None, texts)))
 
     def _signal_group(self, number: int) -> None:
         with suppress(ProcessLookupError, PermissionError):

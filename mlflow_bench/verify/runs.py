@@ -9,6 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from mlflow_bench.programs import describe_status, last_lines
 from mlflow_bench.results.model import Result
 from mlflow_bench.verify.finding import Finding
 
@@ -50,7 +51,7 @@ class Runs:
         environment |= {"MLFLOW_BENCH_HOME": str(self.folder / "home"), "HF_HUB_OFFLINE": "1", "COLUMNS": "1000"}
         command = [sys.executable, "-m", "mlflow_bench", "run", target, *(f"--{k}={v}" for k, v in options.items())]
         with (
-            (own / "output").open("w+", errors="replace") as output,
+            (own / "output").open("w+b") as output,
             subprocess.Popen(command, cwd=own, env=environment, stdout=output, stderr=output) as process,
         ):
             try:
@@ -60,9 +61,8 @@ class Runs:
             finally:
                 _stop(process)
             if not (own / "result.json").exists():
-                output.seek(0)
-                said = output.read().strip().rpartition("\n")[2].removeprefix("error: ")
-                raise Failed(said or f"the benchmark ended with status {process.returncode}")
+                said = last_lines(output, 1).removeprefix("error: ")
+                raise Failed(said or f"the benchmark {describe_status(process.returncode)}")
         result = Result.model_validate_json((own / "result.json").read_bytes())
         for variant in result.variants:
             if variant.status not in ("finished", "skipped"):

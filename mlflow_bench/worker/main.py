@@ -7,7 +7,6 @@ import functools
 import importlib.util
 import os
 import random
-import re
 import signal
 import sys
 import time
@@ -16,7 +15,8 @@ from pathlib import Path
 from typing import Any
 
 from mlflow_bench.errors import Refusal
-from mlflow_bench.record.events import Environment, Exit, Preparing
+from mlflow_bench.programs import ProgramError, cause_of
+from mlflow_bench.record.events import Cause, Environment, Exit, Preparing
 from mlflow_bench.record.metrics import Metrics
 from mlflow_bench.record.worker_jobs import Job, PrepareJob, TrialJob, VariantJob, read_job
 from mlflow_bench.worker import checkout, environment, ranks
@@ -30,11 +30,6 @@ from mlflow_bench.worker.schema import build_config, describe, describe_fields
 from mlflow_bench.worker.trial import Skipped, Trial
 
 _PACKAGE = str(Path(__file__).parent)
-# As torch, MLX, CUDA's libraries, C++ and the system say it.
-_OUT_OF_MEMORY = re.compile(
-    r"out ?of ?memory|(can't|cannot) allocate memory|(not enough|insufficient) memory|malloc\]|_ALLOC_FAILED|bad_alloc",
-    re.IGNORECASE,
-)
 
 
 def main(folder: str) -> int:
@@ -47,7 +42,7 @@ def main(folder: str) -> int:
     try:
         match job:
             case TrialJob():
-                _run_trial(channel, job, rank, local_rank)
+                _run_trial(channel, job, rank, local_rank, Path(folder))
             case PrepareJob():
                 _prepare(channel, job)
             case _:
@@ -58,7 +53,7 @@ def main(folder: str) -> int:
     except (Exception, SystemExit) as error:
         if not isinstance(error, Refusal):
             traceback.print_exc()
-        channel.emit(Exit("failed", _explain(error), refused=isinstance(error, Refusal), at=time.time()))
+        channel.emit(Exit("failed", _explain(error), _cause(error), at=time.time()))
         return 1
     channel.emit(Exit("finished"))
     return 0
@@ -70,11 +65,19 @@ def _connect(folder: str, job: Job, rank: int) -> Channel:
     return ProfilingChannel(folder, rank, job) if job.profile else Channel(folder, rank, job.trial)
 
 
+def _cause(error: BaseException) -> Cause:
+    if isinstance(error, ProgramError):
+        return error.cause
+    if isinstance(error, Refusal):
+        return "refusal"
+    return "memory" if isinstance(error, MemoryError) else cause_of(f"{type(error).__name__}: {error}")
+
+
 def _explain(error: BaseException) -> str:
     if isinstance(error, Refusal):
         return str(error)
     text = f"{type(error).__name__}: {error}".removesuffix(": ")[:2000]
-    if isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(text):
+    if _cause(error) == "memory":
         text = f"out of memory ({text})"
     frames = traceback.extract_tb(error.__traceback__)
     theirs = [frame for frame in frames if not frame.filename.startswith((_PACKAGE, "<"))]
@@ -146,7 +149,7 @@ def _prepare(channel: Channel, job: PrepareJob) -> None:
             commit.check_files()
 
 
-def _run_trial(channel: Channel, job: TrialJob, rank: int, local_rank: int) -> None:
+def _run_trial(channel: Channel, job: TrialJob, rank: int, local_rank: int, logs: Path) -> None:
     if rank == 0:
         channel.emit(Environment(environment.facts(), environment.packages()))
     workload = load(job.target)
@@ -159,6 +162,7 @@ def _run_trial(channel: Channel, job: TrialJob, rank: int, local_rank: int) -> N
         variant.settings,
         artifacts=Path(variant.artifacts),
         folder=Path(job.folder),
+        logs=logs,
         round=job.round,
         prepared=job.prepared,
         rank=rank,

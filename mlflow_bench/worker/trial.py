@@ -6,7 +6,7 @@ import json
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
+from typing import IO, TYPE_CHECKING, Any, NoReturn, TypeVar
 
 from mlflow_bench.errors import Refusal
 from mlflow_bench.record.events import Beat, Computed, LossTolerance, Table
@@ -50,6 +50,7 @@ class Trial(Recorder):
         *,
         artifacts: Path,
         folder: Path,
+        logs: Path | None = None,
         round: int = 0,
         prepared: Mapping[str, Any] | None = None,
         rank: int = 0,
@@ -64,6 +65,7 @@ class Trial(Recorder):
         self.local_rank = local_rank
         self.prepared: Mapping[str, Any] = prepared or {}
         self.folder = folder
+        self._logs = logs or folder
         self._loop = loop
         self._doubts: set[str] = set()
 
@@ -207,6 +209,18 @@ class Trial(Recorder):
         """Attach rows of text and numbers to the variant's run. The first round's are kept."""
         check_name(name)
         self._loop.emit(Table(name, json.loads(json.dumps([dict(row) for row in rows], default=str))))
+
+    def open_log(self, name: str | None = None) -> IO[bytes]:
+        """Open an empty file for a program's output, or with no `name` the trial's own output.
+
+        What it holds when the trial ends, however it ends, is kept with the trial's output.
+        """
+        if name is None:
+            return (self._logs / "output").open("a+b")
+        check_name(name)
+        log = (self._logs / f"log-{name.replace('/', '-')}-{self.rank}").open("a+b")
+        log.truncate(0)
+        return log
 
     def doubt(self, reason: str) -> None:
         """Say why this trial's figures should not be believed. Its variant is then never `better`, nor ranked."""

@@ -99,7 +99,7 @@ def test_each_kind_of_fault_fails_its_own_variant_only(bench):
         "memory": "out of memory",
         "hang": "no progress for 4 s",
         "break": "ended after 2 of 1 warm-up + 3 measured steps",
-        "exit": "exited early with status 0",
+        "exit": "exited with status 0",
     }
     runs = bench.runs("variant")
     for fault, words in expected.items():

@@ -4,20 +4,15 @@ from __future__ import annotations
 
 import os
 import shutil
-import signal
 import subprocess
-import sys
-import tempfile
 from contextlib import nullcontext
 from typing import IO
 
-from mlflow_bench import Case, Metric, Refusal, Step, Trial, workload
+from mlflow_bench import Case, Metric, ProgramError, Refusal, Step, Trial, workload
 from mlflow_bench.workloads.command.config import Config
 from mlflow_bench.workloads.command.reading import Reader
 from mlflow_bench.workloads.shared.gpus import Cards
-from mlflow_bench.workloads.shared.programs import check_threads, isolate_mlflow, last_words, variables
-
-_KEPT_OUTPUT_BYTES = 2**20
+from mlflow_bench.workloads.shared.programs import check_threads, isolate_mlflow, variables
 
 
 def prepare(case: Case[Config]) -> None:
@@ -53,7 +48,7 @@ def command(config: Config, trial: Trial) -> None:
     reader = None if config.reads == "none" else Reader(config, trial)
 
     while trial.more():
-        with tempfile.TemporaryFile() as stdout, tempfile.TemporaryFile() as stderr:
+        with trial.open_log("stdout") as stdout, trial.open_log("stderr") as stderr:
             # Results are looked for inside the step. Outside it, another variant may be writing the same file.
             step = trial.begin_step()
             if reader:
@@ -62,11 +57,8 @@ def command(config: Config, trial: Trial) -> None:
             with cards.watch() if step.phase == "warmup" else nullcontext():
                 status = _run(step, words, stdout, stderr)
             with step.untimed():
-                if status or step.index == 0:
-                    _keep_output(stdout, stderr)
                 if status:
-                    said = stderr if stderr.seek(0, os.SEEK_END) else stdout
-                    raise Refusal(f"{words[0]} {_ending(status)}. {last_words(said)}")
+                    raise ProgramError(words[0], stderr if stderr.seek(0, os.SEEK_END) else stdout, status)
                 if reader:
                     reader.read(stdout, keep=step.measured)
             step.end()
@@ -83,19 +75,3 @@ def _run(step: Step, words: list[str], stdout: IO[bytes], stderr: IO[bytes]) -> 
     process.returncode = os.waitstatus_to_exitcode(status)
     step.record_child(usage)
     return process.returncode
-
-
-def _keep_output(*streams: IO[bytes]) -> None:
-    """As the trial's own, which is stored with the run."""
-    for stream in streams:
-        stream.seek(max(stream.seek(0, os.SEEK_END) - _KEPT_OUTPUT_BYTES, 0))
-        sys.stdout.buffer.write(stream.read())
-    sys.stdout.flush()
-
-
-def _ending(status: int) -> str:
-    if status > 0:
-        return f"exited with status {status}"
-    if status == -signal.SIGKILL:
-        return "was killed, most likely because the machine ran out of memory"
-    return f"was ended by a signal ({signal.strsignal(-status)})"

@@ -160,7 +160,7 @@ def test_where_tools_put_their_results(run, tmp_path):
         ("A=1 true", {}, "set variables with env"),
         ("./absent", {}, "no program ./absent"),
         ("old.json", {}, "make it executable"),
-        ("sh -c 'kill -SEGV $$'", {}, "ended by a signal"),
+        ("sh -c 'kill -SEGV $$'", {}, "killed by SIGSEGV"),
         ("true", {"result_file": "old.json"}, "no effect without reads"),
         ("true", {"reads": "json", "result_file": "old.json"}, "did not write it to old.json"),
         ("echo '| model | t/s |'", {"reads": "llama-bench"}, "add `-o json`"),
