@@ -122,7 +122,7 @@ class Soak:
 
     def benchmark(self) -> None:
         """One benchmark from its start to its delivery, with whatever strikes on the way."""
-        from mlflow_bench.actions.local import all_local
+        from mlflow_bench.commands.sources import all_local
         from mlflow_bench.store.destination import is_pending
 
         self.witnesses.append(witness := Path(f"witness-{len(self.witnesses)}").absolute())
@@ -276,7 +276,7 @@ def main() -> None:
     Path("witnessed.py").write_text(WORKLOAD)
     for module in ("mlflow.server.handlers", "mlflow.store.tracking.sqlalchemy_store", "scipy.stats"):
         __import__(module)
-    for module in ("actions.resume", "actions.sync", "cli", "report.html", "report.plots"):
+    for module in ("cli", "commands.run", "commands.resume", "commands.sync", "report.html", "report.plots"):
         __import__(f"mlflow_bench.{module}")
     began_s = time.monotonic()
     soak = Soak(options.seed)

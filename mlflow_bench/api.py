@@ -51,7 +51,7 @@ class BenchmarkResult(_Shown, Result):
     @classmethod
     def load(cls, source: str | os.PathLike[str]) -> "BenchmarkResult":
         """From a run id, a link to a run, a result file or a benchmark's folder."""
-        from mlflow_bench.actions.sources import load_one
+        from mlflow_bench.commands.sources import load_one
 
         with _mlflow_defaults():
             loaded = cls(**dict(load_one(os.fspath(source))))
@@ -121,8 +121,8 @@ def run(target: str | os.PathLike[str] | Workload, /, **options: object) -> Benc
     """
     if "mlflow_bench.worker.main" in sys.modules:
         raise Refusal('every trial imports the workload\'s file; put its run(...) under `if __name__ == "__main__":`')
-    from mlflow_bench.actions.dry_run import dry_run, unmeasured
-    from mlflow_bench.actions.run import run as run_plan
+    from mlflow_bench.commands.dry_run import dry_run, unmeasured
+    from mlflow_bench.commands.flow import run as run_plan
     from mlflow_bench.plan.planner import make_plan
     from mlflow_bench.plan.request import Request
     from mlflow_bench.runner.signals import Interrupted, Stop
@@ -157,7 +157,7 @@ def compare(
     gate_history: int = 0,
 ) -> ComparisonResult:
     """Compare with the first source, as `mlflow-bench compare` does: results, run ids, links or files."""
-    from mlflow_bench.actions.compare import compare as compare_sources
+    from mlflow_bench.commands.compare import compare as compare_sources
 
     for source in sources:
         if not isinstance(source, (str, os.PathLike, Result)):

@@ -8,6 +8,6 @@ from pathlib import Path
 
 if __name__ == "__main__":
     sys.path[0] = str(Path(__file__).parents[1])
-    from mlflow_bench.actions.node import main
+    from mlflow_bench.commands.node import main
 
     sys.exit(main(Path(sys.argv[1]), int(sys.argv[2])))

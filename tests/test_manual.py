@@ -15,6 +15,7 @@ from mlflow_bench.plan.inspector import Inspector
 from tests.support.bench import ROOT
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("projects/*/README.md"))]
+COMMANDS = {name: commands.get_command(None, name) for name in commands.list_commands(None)}
 
 
 @cache
@@ -56,11 +57,11 @@ def test_every_parameter_and_option_has_help():
     built_in = {name: each for name, each in workloads.items() if each.target.startswith("mlflow_bench.")}
     assert {"pretrain", "script"} <= set(built_in)
     assert all(parameter.help for each in built_in.values() for parameter in each.parameters.values())
-    options = [each for command in commands.commands.values() for each in command.params]
+    options = [each for command in COMMANDS.values() for each in command.params]
     assert all(each.help for each in options if isinstance(each, click.Option))
 
 
-@pytest.mark.parametrize("name", commands.commands)
+@pytest.mark.parametrize("name", COMMANDS)
 def test_every_command_is_shown(name):
     assert f"mlflow-bench {name}" in code(*PAGES)
 

@@ -4,7 +4,7 @@ import pytest
 
 import mlflow_bench
 from mlflow_bench import Refusal
-from mlflow_bench.actions.resume import plan_again
+from mlflow_bench.commands.resume import plan_again
 from mlflow_bench.redaction import redact, redact_all
 from mlflow_bench.results.journal import read_header
 from tests.support.bench import TOY

@@ -9,7 +9,6 @@ import sys
 import tempfile
 from pathlib import Path
 
-from mlflow_bench.actions.report_ahead import report_ahead
 from mlflow_bench.errors import Refusal
 from mlflow_bench.garbage import collect_seldom
 from mlflow_bench.record.events import Tracked
@@ -71,13 +70,12 @@ def hand_over(layout: Layout, to: Tracked, wait_s: float) -> str:
 
 
 def _deliver(layout: Layout) -> None:
-    with report_ahead(layout) as has_report:
-        from mlflow_bench.actions.sync import deliver
+    from mlflow_bench.commands.sync import deliver
 
-        try:
-            print(f"the run: {deliver(layout, patience_s=_PATIENCE_S, has_report=has_report).link}")
-        except Refusal as refusal:
-            sys.exit(" ".join(str(refusal).split()))
+    try:
+        print(f"the run: {deliver(layout, patience_s=_PATIENCE_S).link}")
+    except Refusal as refusal:
+        sys.exit(" ".join(str(refusal).split()))
 
 
 if __name__ == "__main__":

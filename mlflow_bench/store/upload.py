@@ -1,6 +1,5 @@
 """The one way into MLflow. `run`, `resume`, `track`, `sync` and `import` all send a benchmark through `Upload`."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
 from mlflow_bench.results.files import write_text
@@ -46,11 +45,8 @@ class Upload:
             self._runs = BenchmarkRuns(self.store, result, self._destination, is_new=is_new)
         return self._runs
 
-    def finish(self, result: Result, has_report: Callable[[], bool] = lambda: False) -> Delivery:
-        """Write the result file and the report into the folder, send everything, and end the runs.
-
-        `has_report` waits for another process that writes the report, and says whether it did.
-        """
+    def finish(self, result: Result) -> Delivery:
+        """Write the result file and the report into the folder, send everything, and end the runs."""
         runs, layout = self.open(result), self._layout
         # The journal is the truth, but a result file may be a copy from before a resume.
         is_new = not (runs.has_all_of(result) or (not layout.journal.exists() and runs.has_later_than(result)))
@@ -59,7 +55,7 @@ class Upload:
             update={"run_link": links.run(self.store, runs.parent.experiment_id, runs.parent.run_id)}
         )
         if is_new:
-            _write_files(result, layout, has_report())
+            _write_files(result, layout)
             runs.finish(result, layout)
         if layout.journal.exists():
             write_text(layout.receipt, str(layout.journal.stat().st_size))
@@ -69,10 +65,8 @@ class Upload:
         return Delivery(result, self.store, is_new, table_link)
 
 
-def _write_files(result: Result, layout: Layout, has_report: bool) -> None:
+def _write_files(result: Result, layout: Layout) -> None:
     write_text(layout.result, result.to_json())
-    if has_report and len(result.variants) == 1:  # One variant has no scaling, and Matplotlib is slow to import.
-        return
     from mlflow_bench.report import html, plots
 
     write_text(layout.report, html.render_report(result))

@@ -5,10 +5,10 @@ import random
 import pytest
 
 from mlflow_bench import Refusal
-from mlflow_bench.actions.compare import compare
-from mlflow_bench.actions.sources import load_path
 from mlflow_bench.analysis.history import against_past
 from mlflow_bench.analysis.verdicts import judge
+from mlflow_bench.commands.compare import compare
+from mlflow_bench.commands.sources import load_path
 from mlflow_bench.limits import Budget, parse_gate, parse_within
 from mlflow_bench.plan.planner import plan_from_arguments
 from mlflow_bench.record.metrics import Metrics

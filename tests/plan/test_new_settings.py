@@ -6,7 +6,7 @@ import pytest
 
 import mlflow_bench
 from mlflow_bench import param
-from mlflow_bench.actions.catalog import manual
+from mlflow_bench.commands.listing import manual
 from mlflow_bench.plan import planner, vocabulary
 from mlflow_bench.plan.model import Parameter, Settings
 from mlflow_bench.worker.schema import describe_fields

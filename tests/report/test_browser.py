@@ -2,8 +2,8 @@
 
 import pytest
 
-from mlflow_bench.actions.importing import import_paths
-from mlflow_bench.actions.sources import load_path
+from mlflow_bench.commands.importing import import_paths
+from mlflow_bench.commands.sources import load_path
 from mlflow_bench.report.html import render_report
 from tests.support.bench import TOY
 from tests.support.browser import browser_page, open_report

@@ -6,8 +6,8 @@ from html.parser import HTMLParser
 import matplotlib
 import pytest
 
-from mlflow_bench.actions.sources import load_path
 from mlflow_bench.analysis.verdicts import judge
+from mlflow_bench.commands.sources import load_path
 from mlflow_bench.record.events import as_record, encode
 from mlflow_bench.report import document, markdown, plots, terminal
 from mlflow_bench.report.html import render_report

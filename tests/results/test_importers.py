@@ -6,8 +6,8 @@ import random
 import pytest
 
 from mlflow_bench import Refusal
-from mlflow_bench.actions.compare import compare
-from mlflow_bench.actions.importing import import_paths
+from mlflow_bench.commands.compare import compare
+from mlflow_bench.commands.importing import import_paths
 from mlflow_bench.results.importers import read_result
 from tests.support.results import result, variant
 

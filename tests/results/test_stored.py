@@ -11,7 +11,7 @@ from importlib.util import find_spec
 
 import pytest
 
-from mlflow_bench.actions.sources import load_path
+from mlflow_bench.commands.sources import load_path
 from mlflow_bench.plan.planner import plan_from_arguments
 from mlflow_bench.results.journal import Journal
 from mlflow_bench.results.layout import Layout

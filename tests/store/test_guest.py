@@ -6,8 +6,8 @@ import pytest
 
 import mlflow_bench
 from mlflow_bench import Refusal
-from mlflow_bench.actions.importing import import_paths
 from mlflow_bench.analysis.verdicts import judge
+from mlflow_bench.commands.importing import import_paths
 from mlflow_bench.results.layout import Layout
 from mlflow_bench.results.model import Round
 from mlflow_bench.store.errors import Deleted
@@ -58,7 +58,7 @@ def test_a_run_that_the_variable_names_is_added_to_and_never_ended(here, monkeyp
 def test_a_refused_benchmark_leaves_their_run_as_it_was(here, monkeypatch):
     run = here.client().get_run(here.client().create_run("0", tags=THEIRS).info.run_id)
     monkeypatch.setenv("MLFLOW_RUN_ID", run.info.run_id)
-    monkeypatch.setattr("mlflow_bench.actions.run.prepare", lambda context: (_ for _ in ()).throw(Refusal("no")))
+    monkeypatch.setattr("mlflow_bench.commands.flow.prepare", lambda context: (_ for _ in ()).throw(Refusal("no")))
     with pytest.raises(Refusal):
         mlflow_bench.run(TOY)
     assert here.client().get_run(run.info.run_id).to_dictionary() == run.to_dictionary()

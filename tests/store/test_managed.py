@@ -6,7 +6,7 @@ import pytest
 from mlflow import MlflowClient
 
 import mlflow_bench
-from mlflow_bench.actions.sync import sync
+from mlflow_bench.commands.sync import sync
 from mlflow_bench.results.layout import Layout
 from mlflow_bench.results.model import Round
 from mlflow_bench.store import connection, links

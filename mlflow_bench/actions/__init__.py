@@ -1,1 +1,0 @@
-"""What the commands do, each from its input to its result. They join the other packages."""

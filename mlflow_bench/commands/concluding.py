@@ -1,0 +1,106 @@
+"""The end of every benchmark: from its journal to a judged result, on disk, in MLflow and on the screen."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+import click
+
+from mlflow_bench.analysis.verdicts import judge
+from mlflow_bench.commands import Exit
+from mlflow_bench.commands.sources import history_gate
+from mlflow_bench.errors import Refusal
+from mlflow_bench.plan.model import Plan
+from mlflow_bench.report import document, terminal
+from mlflow_bench.report.document import Line
+from mlflow_bench.report.interim import case_lines
+from mlflow_bench.results.files import write_result, write_text
+from mlflow_bench.results.journal import read_journal
+from mlflow_bench.results.layout import Layout
+from mlflow_bench.results.model import Result
+from mlflow_bench.results.replay import replay
+from mlflow_bench.runner.progress import say
+from mlflow_bench.runner.signals import Interrupted, Stop
+from mlflow_bench.store import links
+from mlflow_bench.store.connection import Store
+from mlflow_bench.store.live import LiveUpload
+
+_MOST_SIDE_BY_SIDE = 8
+_EXITS = {"finished": Exit.DONE, "failed": Exit.TRIAL_FAILED, "interrupted": Exit.INTERRUPTED}
+
+
+@dataclass(frozen=True)
+class RunOutcome:
+    """`store` is None unless the result is in MLflow. `problems` say what else could not be done."""
+
+    result: Result
+    layout: Layout
+    store: Store | None
+    problems: list[str]
+    table_link: str | None = None
+
+
+def announce(so_far: Result, labels: Iterable[str]) -> None:
+    """Print the results of these cases, which have just ended."""
+    for label in labels:
+        case = judge(so_far.model_copy(update={"variants": so_far.cases()[label]}), {})
+        for line in case_lines(case):
+            say(line)
+
+
+def conclude(plan: Plan, layout: Layout, upload: LiveUpload) -> RunOutcome:
+    """Judge what the journal holds, and store it."""
+    result = replay(read_journal(layout.journal))
+    problems: list[str] = []
+    result = judge(result, plan.gates, history_gate(result, plan.gates, upload.store, problems))
+    write_text(layout.result, result.to_json())
+    if delivery := upload.finish(result):
+        result = delivery.result
+    if plan.settings.output:
+        try:
+            write_result(result, plan.settings.output)
+        except Refusal as refusal:
+            problems.append(str(refusal))
+    return RunOutcome(
+        result, layout, delivery.store if delivery else None, problems, delivery.table_link if delivery else None
+    )
+
+
+def run_and_show(work: Callable[[Stop], RunOutcome | str]) -> int:
+    """`work` gives an outcome, or on a node that logs nothing just the benchmark's status."""
+    with Stop().listening() as stop:
+        try:
+            outcome = work(stop)
+        except Interrupted:
+            raise click.Abort from None
+        if isinstance(outcome, str):
+            return _EXITS[outcome]
+        _show(outcome)
+    tripped = Exit.GATE_FAILED if any(each.fails for each in outcome.result.gates) else Exit.DONE
+    return _EXITS[outcome.result.status] or tripped
+
+
+def _show(outcome: RunOutcome) -> None:
+
+    result, store = outcome.result, outcome.store
+    lines = [Line(f"warning: {problem}", "warning") for problem in outcome.problems]
+    lines += [Line(""), Line(f"Files:         {outcome.layout.folder}")]
+    if result.status == "interrupted":
+        lines.append(Line(f"To go on:      mlflow-bench resume {result.id}"))
+    if store is None:
+        lines.append(Line("Not in MLflow yet; to deliver it: mlflow-bench sync"))
+    elif result.experiment_id and result.run_id:
+        pages = {
+            "Start the UI": links.ui_command(store),
+            "The run": links.run(store, result.experiment_id, result.run_id),
+            "The table": outcome.table_link,
+        }
+        # Of one case, as only its variants were interleaved. Those of the others can be ticked in the table.
+        label = (result.best or result.variants[0]).case_label
+        run_ids = [each.run_id for each in result.cases()[label] if each.run_id and each.rounds]
+        if 1 < len(run_ids) <= _MOST_SIDE_BY_SIDE:
+            link = links.side_by_side(store, result.experiment_id, run_ids)
+            pages["Side by side"] = f"{link} ({label})" if link and label else link
+            if len(result.cases()) == 1:
+                pages["Curves"] = links.curves(store, result.experiment_id, run_ids)
+        lines += [Line(f"{title + ':':<15}{link}") for title, link in pages.items() if link]
+    terminal.show([*document.summary(result), *lines])

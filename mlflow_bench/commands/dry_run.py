@@ -1,0 +1,81 @@
+"""`dry_run`: all that can be checked without a trial, and a list of the trials that would run."""
+
+import time
+
+from mlflow_bench.commands.cluster import check_submission
+from mlflow_bench.plan.model import MOST_AUTO_ROUNDS, PILOT_ROUNDS, Plan
+from mlflow_bench.probes.energy.sensors import open_sensors
+from mlflow_bench.record.events import End, Skip, as_record, from_record
+from mlflow_bench.redaction import redact, redact_all
+from mlflow_bench.report.document import Block, Heading, Line, Table
+from mlflow_bench.results.completed import Completed
+from mlflow_bench.results.layout import new_layout
+from mlflow_bench.results.model import Result
+from mlflow_bench.results.replay import replay
+from mlflow_bench.runner.header import header_of
+
+
+def dry_run(plan: Plan, completed: Completed | None = None) -> list[Block]:
+    """Planning has checked the rest. With `completed`, what a resume has left to do."""
+    settings, completed = plan.settings, completed or Completed()
+    if settings.slurm:
+        check_submission(plan, new_layout())
+    else:
+        open_sensors(settings.sensors)
+    rows, fewest, most = [], 0, 0
+    for case in plan.cases:
+        for variant in case.variants:
+            low, high = _trials_left(plan, variant.id, completed)
+            fewest, most = fewest + low, most + high
+            own = variant.settings
+            rows.append(
+                [redact(case.label), redact(variant.name), _span(low, high), f"{own.warmup:,}", f"{own.steps:,}"]
+            )
+    header = ["case", "variant", "trials", "warm-up steps", "measured steps"]
+    skip = 0 if any(case.label for case in plan.cases) else 1
+    counts = f"{_count(len(plan.cases), 'case')} x {_count(len(plan.cases[0].variants), 'variant')}"
+    return [
+        Heading(f"{plan.workload.name}: {counts}, {_span(fewest, most)} trial{'' if most == 1 else 's'} to run"),
+        Table(header[skip:], [row[skip:] for row in rows], range(2 - skip, len(header) - skip)),
+        *map(Line, _remarks(plan)),
+        *(Line(f"warning: {redact(each)}", "warning") for each in plan.warnings),
+    ]
+
+
+def unmeasured(plan: Plan) -> Result:
+    """The plan as a result in which every variant is skipped."""
+    header = from_record(redact_all(as_record(header_of(plan, new_layout()))))
+    assert header is not None
+    skips = [Skip("it was a dry run", variant=each.id) for case in plan.cases for each in case.variants]
+    return replay([header, *skips, End("finished", time.time())])
+
+
+def _trials_left(plan: Plan, variant: int, completed: Completed) -> tuple[int, int]:
+    """At least, and at most."""
+    if variant in completed.dropped:
+        return 0, 0
+    wanted = completed.rounds_wanted(variant, plan.settings.rounds)
+    extra = plan.settings.profile - completed.rounds_done.get(variant, 0)
+    return (wanted or PILOT_ROUNDS) + extra, (wanted or MOST_AUTO_ROUNDS) + extra
+
+
+def _remarks(plan: Plan) -> list[str]:
+    settings, remarks = plan.settings, []
+    if settings.largest:
+        remarks.append(
+            f"Before them, each variant's search for the largest {settings.largest} takes a trial per value."
+        )
+    if settings.max_minutes:
+        remarks.append(f"Fewer run if they take over {settings.max_minutes:g} minutes.")
+    if settings.slurm:
+        remarks.append("Each case is one Slurm job.")
+    unchecked = ["the MLflow store"] * (not settings.offline) + ["the workload's model and data"]
+    return [*remarks, f"Nothing was run. Not checked: {', and '.join(unchecked)}."]
+
+
+def _span(low: int, high: int) -> str:
+    return f"{low:,}" if low == high else f"{low:,} to {high:,}"
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
