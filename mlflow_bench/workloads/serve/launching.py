@@ -8,18 +8,16 @@ import signal
 import socket
 import subprocess
 import sys
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import IO
 
-from mlflow_bench import Refusal
+from mlflow_bench import ProgramError, Refusal
 from mlflow_bench.workloads.serve.config import Config
 from mlflow_bench.workloads.serve.servers import HOST, SERVERS, Launch
-from mlflow_bench.workloads.shared.programs import last_words, split_words, variables
+from mlflow_bench.workloads.shared.programs import split_words, variables
 
-_KEPT_OUTPUT_BYTES = 2**20
 _GRACE_S = 10
 _QUIET = dict.fromkeys(
     ("HF_HUB_DISABLE_UPDATE_CHECK", "HF_HUB_DISABLE_TELEMETRY", "VLLM_NO_USAGE_STATS", "TRTLLM_NO_USAGE_STATS"), "1"
@@ -35,11 +33,8 @@ class Running:
     output: IO[bytes]
 
     def check_alive(self) -> None:
-        if (status := self.process.poll()) is None:
-            return
-        killed = "was killed, most likely because the machine ran out of memory"
-        ending = killed if status == -signal.SIGKILL else f"exited with status {status}"
-        raise Refusal(f"the server {ending}. {last_words(self.output)}")
+        if (status := self.process.poll()) is not None:
+            raise ProgramError("the server", self.output, status)
 
 
 def environment(config: Config) -> dict[str, str]:
@@ -89,25 +84,23 @@ def known_command(kind: str, launch: Launch) -> list[str]:
 
 
 @contextmanager
-def run_server(command: list[str], config: Config, env: dict[str, str]) -> Iterator[Running]:
-    """At the end its processes are gone, and what it printed is part of the trial's output."""
+def run_server(command: list[str], config: Config, env: dict[str, str], output: IO[bytes]) -> Iterator[Running]:
+    """Start the server on a free port. At the end its processes are gone."""
     with socket.socket() as probe:
         probe.bind((HOST, 0))
         port = probe.getsockname()[1]
     words = [word.replace("{port}", str(port)) for word in (*command, *split_words(config.server_args, "server_args"))]
-    with tempfile.TemporaryFile("a+b") as output:
-        try:
-            process = subprocess.Popen(
-                words, env=env, stdin=subprocess.DEVNULL, stdout=output, stderr=output, start_new_session=True
-            )
-        except OSError as error:
-            raise Refusal(f"cannot start {words[0]}: {error.strerror}; check that it runs from a shell") from None
-        try:
-            yield Running(f"http://{HOST}:{port}", process, output)
-        finally:
-            _stop(process)
-            print("The server's command:", *words)
-            _show(output)
+    print("The server's command:", *words, flush=True)
+    try:
+        process = subprocess.Popen(
+            words, env=env, stdin=subprocess.DEVNULL, stdout=output, stderr=output, start_new_session=True
+        )
+    except OSError as error:
+        raise Refusal(f"cannot start {words[0]}: {error.strerror}; check that it runs from a shell") from None
+    try:
+        yield Running(f"http://{HOST}:{port}", process, output)
+    finally:
+        _stop(process)
 
 
 def _folder(config: Config) -> str:
@@ -124,15 +117,3 @@ def _stop(process: subprocess.Popen[bytes]) -> None:
             os.killpg(process.pid, number)
         with suppress(subprocess.TimeoutExpired):
             process.wait(wait_s)
-
-
-def _show(output: IO[bytes]) -> None:
-    """Its first lines say how it was set up, and its last how it ended."""
-    size = output.seek(0, os.SEEK_END)
-    output.seek(0)
-    lines = output.readlines(_KEPT_OUTPUT_BYTES)
-    if size - output.tell() > _KEPT_OUTPUT_BYTES:
-        output.seek(size - _KEPT_OUTPUT_BYTES)
-        output.readline()
-        lines.append(b"[lines left out]\n")
-    print(b"".join([*lines, output.read()]).decode(errors="replace"))

@@ -12,7 +12,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from time import perf_counter
 from typing import TYPE_CHECKING
 
-from mlflow_bench import Metric, Refusal, Trial, workload
+from mlflow_bench import Metric, ProgramError, Refusal, Trial, workload
 from mlflow_bench.workloads.serve import launching
 from mlflow_bench.workloads.serve.config import GPU_DEFAULTS, KEY_VARIABLE, MAX_CONNECTIONS, Config, translate
 from mlflow_bench.workloads.serve.launching import Running
@@ -21,7 +21,6 @@ from mlflow_bench.workloads.serve.prepare import prepare
 from mlflow_bench.workloads.serve.prompts import Prompts, Requests
 from mlflow_bench.workloads.serve.servers import SERVERS, Launch, kind_of, request_fields
 from mlflow_bench.workloads.shared.gpus import Cards
-from mlflow_bench.workloads.shared.programs import last_words
 
 if TYPE_CHECKING:
     from mlflow_bench.workloads.serve.client import Client, Reply
@@ -115,7 +114,7 @@ def _start(config: Config, trial: Trial, starting: ExitStack) -> Iterator[Runnin
         prepared = trial.prepared
         launch = Launch(prepared["program"], prepared["model"], on_gpu, trial.threads, config.trust_remote_code)
         command = launching.known_command(kind, launch)
-    with launching.run_server(command or [], config, env) as server:
+    with trial.open_log("server") as log, launching.run_server(command or [], config, env, log) as server:
         yield server
 
 
@@ -127,10 +126,8 @@ async def _wait_for_model(config: Config, trial: Trial, client: Client, server: 
         while server and ((status := (await client.get("/health"))[0]) is None or status >= 500):
             server.check_alive()
             if perf_counter() > deadline_s:
-                raise Refusal(
-                    f"the server was not healthy after {config.startup_timeout:g} s; raise startup_timeout. "
-                    f"{last_words(server.output)}"
-                )
+                late = f"the server was not healthy after {config.startup_timeout:g} s; raise startup_timeout"
+                raise ProgramError(late, server.output)
             await asyncio.sleep(_POLL_S)
         if name := trial.prepared.get("model") or config.model:
             return name
@@ -154,7 +151,7 @@ async def _send_alone(client: Client, requests: Requests, server: Running | None
     if server:
         server.check_alive()
     fix = _fix(reply.status, "check model and endpoint" if reply.status else "check that the server is up")
-    raise Refusal(f"the first request failed ({reply.error}); {fix}. {last_words(server.output) if server else ''}")
+    raise ProgramError(f"the first request failed ({reply.error}); {fix}", server.output if server else None)
 
 
 def _fix(status: int | None, otherwise: str) -> str:
