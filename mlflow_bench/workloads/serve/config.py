@@ -5,12 +5,14 @@ from __future__ import annotations
 import json
 import math
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 from urllib.parse import urlsplit
 
 from mlflow_bench import Gpu, GpuDefaults, Load, Refusal, param
+from mlflow_bench.limits import Budget, parse_within
 from mlflow_bench.workloads.shared.programs import split_words, variables
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -18,12 +20,12 @@ KEY_VARIABLE = "MLFLOW_BENCH_API_KEY"
 MAX_CONNECTIONS = 8192
 MAX_TOKENS = 1_048_576
 MIN_PROMPT_TOKENS = 16
+REQUEST_TIMES = ("ttft_ms", "tpot_ms", "latency_ms")
 PROMPT_SOURCES = ("prompt", "prompt_file", "dataset", "prompt_tokens")
 
 _CONCURRENCY = 2
 _LEAST_PER_STEP = 4
 _ARRIVALS_PER_STEP_S = 4
-_LIMIT = re.compile(r"(ttft_ms|tpot_ms|latency_ms)\s*<=?\s*(\d+(?:\.\d*)?)", re.IGNORECASE)
 _LENGTHS = re.compile(r"(\d{1,9})(?:\s*-\s*(\d{1,9}))?")
 _OURS = ("model", "messages", "prompt", "stream", "max_tokens", "n")
 
@@ -74,7 +76,7 @@ class Config:
             raise Refusal("concurrency and rate each set the load; keep one, or set the other to none")
         if self.top_p == 0:
             raise Refusal("top_p=0 leaves no token to sample; use a value above 0, or temperature=0 for greedy text")
-        if "tpot_ms" in self.limits_ms() and self.new_tokens == 1:
+        if any(each.metric == "tpot_ms" for each in self.limits()) and self.new_tokens == 1:
             raise Refusal("slo limits tpot_ms, and with new_tokens=1 there is none; raise new_tokens")
         self.extra_fields()
 
@@ -108,16 +110,15 @@ class Config:
             )
         return range(low, high + 1)
 
-    def limits_ms(self) -> dict[str, float]:
-        limits: dict[str, float] = {}
-        for part in filter(None, map(str.strip, (self.slo or "").split(","))):
-            if not (match := _LIMIT.fullmatch(part)) or match[1].lower() in limits:
-                raise Refusal(
-                    f"slo got {part!r}; it limits ttft_ms, tpot_ms and latency_ms of each request, once each, "
-                    "as in ttft_ms<=500,tpot_ms<=50. To limit a percentile, use within or gate"
-                )
-            limits[match[1].lower()] = float(match[2])
-        return limits
+    def limits(self) -> tuple[Budget, ...]:
+        with suppress(Refusal):
+            limits = parse_within((self.slo or "").lower())
+            if all(each.metric in REQUEST_TIMES and each.relation.startswith("<") for each in limits):
+                return limits
+        raise Refusal(
+            f"slo got {self.slo!r}; it limits ttft_ms, tpot_ms and latency_ms of each request, "
+            "as in ttft_ms<=500,tpot_ms<=50. To limit a percentile, use within or gate"
+        )
 
     def extra_fields(self) -> dict[str, Any]:
         try:

@@ -9,13 +9,13 @@ from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
 from mlflow_bench import Call, Finished, Refusal, Step, Trial
-from mlflow_bench.workloads.serve.config import Config
+from mlflow_bench.limits import Budget, broken
+from mlflow_bench.workloads.serve.config import REQUEST_TIMES, Config
 from mlflow_bench.workloads.serve.prompts import TAG_WORDS
 
 if TYPE_CHECKING:
     from mlflow_bench.workloads.serve.client import Reply
 
-_TIMES = ("ttft_ms", "tpot_ms", "latency_ms")
 _TABLE_ROWS = 2000
 # The client is behind if it is this busy, or if it keeps a chunk waiting both this long and this much of the TTFT.
 _BUSY_SHARE = 0.9
@@ -44,9 +44,8 @@ class Request:
             times_ms["tpot_ms"] = 1000 * (reply.last_s - reply.first_s) / (reply.tokens - 1)
         return cls(call, times_ms)
 
-    def keeps(self, limits_ms: dict[str, float]) -> bool:
-        times_ms = self.times_ms
-        return bool(times_ms) and all(name in times_ms and times_ms[name] <= ms for name, ms in limits_ms.items())
+    def keeps(self, limits: tuple[Budget, ...]) -> bool:
+        return bool(self.times_ms) and not broken(limits, self.times_ms)
 
 
 class Measures:
@@ -54,7 +53,7 @@ class Measures:
 
     def __init__(self, config: Config, own_tokens: Callable[[int], int]) -> None:
         self._config = config
-        self._limits_ms = config.limits_ms()
+        self._limits = config.limits()
         self._own_tokens = own_tokens
         self._steps: list[Finished[Reply]] = []
         self._requests: list[Request] = []
@@ -66,9 +65,9 @@ class Measures:
         step.log(
             tokens=sum(each.call.value.tokens for each in served),
             requests_per_s=len(served) / finished.time_s,
-            goodput_per_s=sum(each.keeps(self._limits_ms) for each in served) / finished.time_s,
+            goodput_per_s=sum(each.keeps(self._limits) for each in served) / finished.time_s,
         )
-        for name in _TIMES:
+        for name in REQUEST_TIMES:
             step.observe(name, [each.times_ms[name] for each in served if name in each.times_ms])
         if step.measured:
             self._steps.append(finished)
@@ -135,11 +134,11 @@ class Measures:
             yield {
                 "request": each.call.index,
                 "due_s": round(each.call.due_s - start_s, 4),
-                **{name: times_ms.get(name) and round(times_ms[name], 3) for name in _TIMES},
+                **{name: times_ms.get(name) and round(times_ms[name], 3) for name in REQUEST_TIMES},
                 "prompt_tokens": reply.prompt_tokens,
                 "cached_tokens": reply.cached_tokens,
                 "new_tokens": reply.tokens or None,
-                "good": each.keeps(self._limits_ms),
+                "good": each.keeps(self._limits),
                 "error": reply.error,
                 "text": reply.text,
             }
