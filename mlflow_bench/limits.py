@@ -4,10 +4,10 @@ import math
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
 
 from mlflow_bench.errors import Refusal, suggest
 from mlflow_bench.record.metrics import BUILT_IN, COMPARED_STATISTICS, Metrics, name_problem, split_statistic
+from mlflow_bench.record.settings import Settings
 
 FEWEST_EARLIER = 3  # Runs that it takes to gate against history.
 _BUDGET = re.compile(r"([^<>=≤≥]+)(<=?|>=?|≤|≥)([^<>=]+)")
@@ -73,9 +73,9 @@ def parse_within(text: str | None) -> tuple[Budget, ...]:
     return tuple(dict.fromkeys(_budget(part, "within") for part in _parts(text, "within")))
 
 
-def ranking_limits(settings: Mapping[str, Any]) -> tuple[Budget, ...]:
+def ranking_limits(settings: Settings) -> tuple[Budget, ...]:
     """What the best must keep: `within`, and the gate's budgets, since what fails the gate cannot be recommended."""
-    return tuple(dict.fromkeys([*parse_within(settings.get("within")), *parse_gate(settings.get("gate")).budgets]))
+    return tuple(dict.fromkeys([*parse_within(settings.within), *parse_gate(settings.gate).budgets]))
 
 
 def broken(budgets: Iterable[Budget], values: Mapping[str, float]) -> list[str]:

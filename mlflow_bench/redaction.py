@@ -31,7 +31,7 @@ _COMMON_WORDS = {"mlflow", "postgres", "password", "secret", "default", "changem
 
 # The fields of a journal's events that tell things apart, or are its own words. They are never masked.
 _NAMES = re.compile(
-    r"event|name|label|minus|workload|id|run_id|adopt|experiment_\w+|workspace|status|state|clock|memory_source"
+    r"event|name|preset|label|minus|workload|id|run_id|adopt|experiment_\w+|workspace|status|state|clock|memory_source"
     r"|chosen|left_at_default|fingerprint_ignores|code_digest|packages|metrics"
 )
 # These must still mean the same later, even if a password happens to be part of them.

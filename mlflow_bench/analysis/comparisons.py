@@ -9,6 +9,7 @@ from typing import Any, Literal
 from mlflow_bench.analysis import intervals
 from mlflow_bench.analysis.intervals import Estimate
 from mlflow_bench.record.metrics import COMPARED_STATISTICS, STATISTICS, Metrics, samples_needed, split_statistic
+from mlflow_bench.record.settings import logged_value
 from mlflow_bench.results.model import Comparison, Round, VariantResult, Verdict
 from mlflow_bench.results.steps import present
 from mlflow_bench.results.summary import percentile
@@ -181,7 +182,7 @@ def _step_by_step(baseline: VariantResult, candidate: VariantResult, rounds: lis
     """
     sides = [{each.round: _series(each, "step_ms") for each in side.rounds} for side in (baseline, candidate)]
     pairs = [(sides[0].get(at, []), sides[1].get(at, [])) for at in rounds]
-    in_lockstep = baseline.params.get("schedule") == candidate.params.get("schedule") == "lockstep"
+    in_lockstep = all(logged_value("schedule", each.params) == "lockstep" for each in (baseline, candidate))
     if not (in_lockstep and whole.half_width and all(len(a) == len(b) > 2 and min(*a, *b) > 0 for a, b in pairs)):
         return whole
     ratios = [math.exp(median(math.log(y / x) for x, y in zip(a, b, strict=True))) for a, b in pairs]

@@ -7,12 +7,13 @@ from statistics import median
 from typing import TypeVar
 
 from mlflow_bench.record.metrics import Metrics
+from mlflow_bench.record.settings import ROLES, Role
 from mlflow_bench.results.model import PastRun
 
 T = TypeVar("T")
 MODEL, REVISION, DATA, REPOSITORY = "model", "model_revision", "data_digest", "repository"
 # These say how a workload was run, and leave its work the same.
-_HOW_IT_RAN = ("device", "threads", "nproc", "nnodes", "steps", "warmup", "seed", "schedule")
+_HOW_IT_RAN = [name for name, role in ROLES.items() if role is Role.SHAPES]
 
 
 @dataclass(frozen=True)

@@ -71,7 +71,7 @@ def contests(result: Result) -> list[list[VariantResult]]:
 
     Where only a step's time orders the cases, the smallest problem comes first, and that answers nothing.
     """
-    if result.rank_by != "step_ms" or result.settings.get("rank_by") or ranking_limits(result.settings):
+    if result.rank_by != "step_ms" or result.settings.rank_by or ranking_limits(result.settings):
         return []
     cases: dict[str, list[VariantResult]] = {label: [] for label in result.cases()}
     for row, variant in result.ranked():

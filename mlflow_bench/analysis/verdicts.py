@@ -30,7 +30,7 @@ def judge(result: Result, thresholds: Mapping[str, float], against_history: Sequ
     `thresholds` are the gate's limits against a baseline. Its budgets, and what ranks, are in the result's settings.
     """
     settings = result.settings
-    if price := settings.get("price_per_hour"):
+    if price := settings.price_per_hour:
         result = result.model_copy(update={"variants": [_priced(each, price) for each in result.variants]})
     comparisons: list[Comparison] = []
     agreed, conclusions, warnings = [], [], list(result.warnings)
@@ -59,10 +59,10 @@ def judge(result: Result, thresholds: Mapping[str, float], against_history: Sequ
         for variant in variants:
             if variant.status == "skipped" and variant.requested:
                 gated += unjudged(baseline, variant, thresholds, f"{variant.name} was skipped")
-    strict = settings.get("gate_inconclusive", False)
+    strict = settings.gate_inconclusive
     gates = check_gates(gated, thresholds, fail_inconclusive=strict)
-    gates += check_budgets(held_to_budgets(result), parse_gate(settings.get("gate")).budgets, fail_inconclusive=strict)
-    ranking = rank(result.variants, result.margin, settings.get("rank_by"), ranking_limits(settings))
+    gates += check_budgets(held_to_budgets(result), parse_gate(settings.gate).budgets, fail_inconclusive=strict)
+    ranking = rank(result.variants, result.margin, settings.rank_by, ranking_limits(settings))
     return result.model_copy(
         update={
             **dict(ranking),
@@ -91,11 +91,11 @@ def check_names(result: Result) -> None:
     if any(each.status == "failed" for each in result.variants):  # It may be the one that logs the metric.
         return
     settings = result.settings
-    refuse_unknown(parse_gate(settings.get("gate")).metrics, result.variants, "gate")
+    refuse_unknown(parse_gate(settings.gate).metrics, result.variants, "gate")
     # A later case may log what the first does not, and a ranking needs the metric only where it is logged.
     sure = len(result.cases()) == 1
-    refuse_unknown([each.metric for each in parse_within(settings.get("within"))], result.variants, "within", sure=sure)
-    refuse_unknown(filter(None, [settings.get("rank_by")]), result.variants, "rank_by", sure=sure)
+    refuse_unknown([each.metric for each in parse_within(settings.within)], result.variants, "within", sure=sure)
+    refuse_unknown(filter(None, [settings.rank_by]), result.variants, "rank_by", sure=sure)
 
 
 def _priced(variant: VariantResult, price_per_hour: float) -> VariantResult:

@@ -60,7 +60,7 @@ class JobTracker:
         self._journal.sync()
         logs = CaseLayout(self._layout.folder, case).logs(name)
         try:
-            slurm.submit(config, name, self._header.settings["nnodes"], logs, [str(self._layout.folder), str(case)])
+            slurm.submit(config, name, self._header.settings.nnodes, logs, [str(self._layout.folder), str(case)])
         except slurm.SlurmError as refusal:
             # A busy controller may take a job and still leave sbatch without an answer.
             try:
@@ -91,7 +91,7 @@ class JobTracker:
             elif new_rounds:
                 completed = self._completed(case)
                 number, done = max(completed.rounds_done.items(), key=lambda each: each[1])
-                wanted = completed.rounds_wanted(number, self._header.settings["rounds"])
+                wanted = completed.rounds_wanted(number, self._header.settings.rounds)
                 self._tell(case, f"{min(done, wanted)} of {wanted} rounds done" if wanted else f"{done} rounds done")
 
     def resumed(self) -> None:
@@ -124,7 +124,7 @@ class JobTracker:
 
     def _is_done(self, case: int, completed: Completed) -> bool:
         settings = self._header.settings
-        return all(completed.is_done(n, settings["rounds"], settings["profile"]) for n in self._variants(case))
+        return all(completed.is_done(n, settings.rounds, settings.profile) for n in self._variants(case))
 
     def _variants(self, case: int) -> list[int]:
         return [each["id"] for each in self._header.cases[case]["variants"]]

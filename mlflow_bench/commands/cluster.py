@@ -69,7 +69,7 @@ def resume(plan: Plan, stop: Stop, layout: Layout) -> RunOutcome:
 def gather(layout: Layout) -> None:
     """Take in what jobs measured after their submitter was gone. Other benchmarks are left alone."""
     header = read_header(layout.journal)
-    if not (header and header.settings.get("slurm")):
+    if not (header and header.settings.slurm):
         return
     with closing(Journal(layout.journal)) as journal:
         jobs = JobTracker(layout, journal, lambda text: None)

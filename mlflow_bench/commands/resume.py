@@ -17,7 +17,7 @@ from mlflow_bench.commands.flow import complete, upload_for
 from mlflow_bench.commands.sources import all_local, find_local
 from mlflow_bench.errors import Refusal
 from mlflow_bench.plan.inspector import Inspector
-from mlflow_bench.plan.model import Plan, Settings
+from mlflow_bench.plan.model import Plan
 from mlflow_bench.plan.planner import plan_from_arguments
 from mlflow_bench.plan.request import lost_a_secret
 from mlflow_bench.probes import git, machine
@@ -131,8 +131,7 @@ def plan_again(header: Header) -> Plan:
     require_same({"mlflow-bench": header.provenance["version"]}, {"mlflow-bench": __version__}, "the code")
     if git.code_digest(plan.workload.file) != header.code_digest:
         raise _changed("the code", f"{plan.workload.file}, or its repository")
-    # A journal lacks the settings that were added after it was written.
-    require_same(asdict(Settings()) | header.settings, redact_all(asdict(plan.settings)), "a setting")
+    require_same(asdict(header.settings), redact_all(asdict(plan.settings)), "a setting")
     require_same(_parameters(header.cases), _parameters(redact_all(planned_cases(plan))), "a parameter")
     return plan
 

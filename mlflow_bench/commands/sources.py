@@ -57,7 +57,7 @@ def load_path(path: Path, *, for_report: bool = False) -> Result:
 def _from_journal(path: Path, header: Header, for_report: bool) -> Result:
     """A gate against history needs more than the journal: the result that was stored beside it, or else the store."""
     result, store = replay(read_journal(path), for_report=for_report), None
-    if header.settings.get("gate_history") and result.ended_at:
+    if header.settings.gate_history and result.ended_at:
         beside = Layout(path.parent).result
         stored = read_result(beside, for_report=for_report) if beside.exists() else None
         if stored and (stored.id, stored.ended_at) == (result.id, result.ended_at):
@@ -111,7 +111,7 @@ def history_gate(
     result: Result, metrics: Mapping[str, float], store: Store | None, problems: list[str]
 ) -> list[Comparison]:
     """What its `gate_history` asks for. Without a store that answers, the gate cannot be judged, and so fails."""
-    if not (most := result.settings.get("gate_history")):
+    if not (most := result.settings.gate_history):
         return []
     try:
         if store:

@@ -8,9 +8,9 @@ from typing import Any
 
 from mlflow_bench.errors import Refusal
 from mlflow_bench.plan import values
-from mlflow_bench.plan.model import Settings
 from mlflow_bench.plan.options import RawValue
 from mlflow_bench.plan.vocabulary import SETTINGS, TRIAL_SETTINGS
+from mlflow_bench.record.settings import Settings
 
 _LONGEST_NAME = 200
 

@@ -5,7 +5,7 @@ import socket
 import sys
 import time
 from collections.abc import Mapping
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from types import TracebackType
 
@@ -18,7 +18,7 @@ from mlflow_bench.inline.loop import OpenLoop
 from mlflow_bench.inline.merging import RankReport
 from mlflow_bench.inline.options import TrackOptions, check
 from mlflow_bench.inline.sampling import Sampler
-from mlflow_bench.inline.tracked_trial import TrackedTrial
+from mlflow_bench.inline.tracked_trial import LOOP_SETTINGS, TrackedTrial
 from mlflow_bench.inline.writer import GuardedWriter
 from mlflow_bench.record.events import (
     End,
@@ -32,6 +32,7 @@ from mlflow_bench.record.events import (
     TrialStart,
     Warned,
 )
+from mlflow_bench.record.settings import Settings
 from mlflow_bench.record.worker_jobs import VisibleSettings
 from mlflow_bench.results.journal import read_journal
 from mlflow_bench.results.layout import Layout, new_layout
@@ -166,15 +167,15 @@ class Session:
     def _header(self) -> Header:
         """One case, one variant and one round. The steps and ranks that there were in the end replace these."""
         options = self.options
-        planned = {"steps": 0, "warmup": options.warmup, "device": "auto", "threads": None, "nproc": 1, "python": None}
+        planned = LOOP_SETTINGS | {"warmup": options.warmup}
         variant = PlannedVariant(id=0, name=options.variant, named=True, params={}, settings=planned)
         header = build_header(
             self._layout,
             options.name,
-            asdict(options.settings) | {"schedule": "tracked", "timeout": None},
+            Settings.from_stored(vars(options.settings) | {"schedule": "tracked", "timeout": None}),
             [{"label": "", "values": {}, "variants": [variant]}],
             # How long a loop runs is seldom the same twice, and changes no figure per step.
-            fingerprint_ignores=["steps", "python"],
+            fingerprint_ignores=["steps"],
             file=options.caller,
             command=sys.orig_argv,
         )

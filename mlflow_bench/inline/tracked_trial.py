@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, SupportsFloat, TypeVar
 from mlflow_bench import redaction
 from mlflow_bench.inline.guard import explain
 from mlflow_bench.inline.loop import OpenLoop
+from mlflow_bench.record.settings import Settings, logged
 from mlflow_bench.worker.step import Step
 from mlflow_bench.worker.trial import Trial
 
@@ -18,9 +19,9 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., None])
 _END: Any = object()
-# Params that the harness logs about the measuring itself.
-_OUR_PARAMS = {"steps", "warmup", "rounds", "schedule", "device", "threads", "nproc", "nnodes", "python"}
-_OUR_PARAMS |= {"sensors", "energy_window", "watts_per_core", "margin", "timeout"}
+# What a loop has of a trial's settings, until it has run.
+LOOP_SETTINGS = {"steps": 0, "warmup": 0, "device": "auto", "threads": None, "nproc": 1, "python": None}
+_OUR_PARAMS = logged(LOOP_SETTINGS | vars(Settings()))
 
 
 def _forgiving(method: F) -> F:

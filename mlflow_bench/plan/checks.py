@@ -10,8 +10,9 @@ from pathlib import Path
 from mlflow_bench.errors import Refusal
 from mlflow_bench.limits import FEWEST_EARLIER, parse_gate, parse_within, refuse_misspelt, require_direction
 from mlflow_bench.plan.inspector import Inspector
-from mlflow_bench.plan.model import CasePlan, Plan, Settings
+from mlflow_bench.plan.model import CasePlan, Plan
 from mlflow_bench.record.metrics import samples_needed, split_statistic
+from mlflow_bench.record.settings import Settings
 
 
 def check_settings(plan: Plan) -> None:

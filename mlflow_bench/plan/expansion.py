@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import product
 from typing import Any
 
@@ -20,11 +20,13 @@ Axes = dict[str, list[Any]]
 
 @dataclass(frozen=True)
 class Overrides:
-    """A case or a variant: its name, and what it sets."""
+    """A case or a variant: its name, and what it sets. Of a variant's values, `varied` are those from `vary`."""
 
     name: str
     values: dict[str, Any]
     named: bool = False
+    preset: str | None = None
+    varied: dict[str, Any] = field(default_factory=dict)
 
 
 def check_size(count: int) -> None:
@@ -97,7 +99,9 @@ def make_variants(
         if both := base.values.keys() & vary.keys():
             raise Refusal(f"{min(both)} is set by both vary and the variant {base.name!r}; keep it in one")
     return [
-        Overrides(_label(base.name, point, index) or "default", base.values | point, base.named)
+        Overrides(
+            _label(base.name, point, index) or "default", base.values | point, base.named, base.name or None, point
+        )
         for index, (base, point) in enumerate(product(bases or [Overrides("", {}, named=True)], _points(vary)))
     ]
 

@@ -15,11 +15,12 @@ from mlflow_bench.plan import checks, commits, values
 from mlflow_bench.plan.expansion import Overrides, check_size, last, make_cases, make_variants, read_axes
 from mlflow_bench.plan.gpu_defaults import gpu_options
 from mlflow_bench.plan.inspector import ImportFailure, Inspector, find_interpreter
-from mlflow_bench.plan.model import CasePlan, Plan, Settings, TrialSettings, VariantPlan, WorkloadSpec
+from mlflow_bench.plan.model import CasePlan, Plan, VariantPlan, WorkloadSpec
 from mlflow_bench.plan.options import RawOptions, RawValue, axes, from_code, items, normalize
 from mlflow_bench.plan.request import Request
 from mlflow_bench.plan.vocabulary import STRUCTURE, TRIAL_SETTINGS, Vocabulary
 from mlflow_bench.record.params import spell
+from mlflow_bench.record.settings import Settings, TrialSettings
 
 
 def plan_from_arguments(arguments: Sequence[str], *, recorded: bool = False) -> Plan:
@@ -144,15 +145,9 @@ def _assemble(workload: WorkloadSpec, words: Vocabulary, layers: list[RawOptions
     variants = make_variants(workload, words, layers, vary)
     check_size(len(cases) * len(variants))
     numbers, find_commit = count(), cache(partial(commits.find_commit, workload))
-    changed = {
-        name: getattr(settings, each.name)
-        for name, each in words.settings.items()
-        if each.fingerprint == "unless_default" and getattr(settings, each.name) != each.default
-    }
     planned = []
     for case in cases:
         own = [_variant(workload, next(numbers), each, defaults, base | case.values | each.values) for each in variants]
-        own = [replace(each, changed_settings=changed) for each in own]
         own = [replace(v, commit=find_commit(v.settings.git_ref)) if v.settings.git_ref else v for v in own]
         planned.append(CasePlan(case.name, case.values, tuple(own)))
     warnings = _without_effect(workload, layers[-1], cases, variants) + _secrets(planned)
@@ -195,7 +190,15 @@ def _variant(
     )
     set_by_user = tuple(filter(overrides.__contains__, params))
     return VariantPlan(
-        number, variant.name, variant.named, params, settings, set_by_user, left_at_default=left_at_default
+        number,
+        variant.name,
+        variant.named,
+        params,
+        settings,
+        set_by_user,
+        left_at_default=left_at_default,
+        preset=variant.preset,
+        values=variant.varied,
     )
 
 

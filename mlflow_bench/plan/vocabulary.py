@@ -3,9 +3,10 @@
 from typing import Any
 
 from mlflow_bench.errors import Refusal, suggest
-from mlflow_bench.plan.model import Parameter, Settings, TrialSettings, WorkloadSpec
+from mlflow_bench.plan.model import Parameter, WorkloadSpec
 from mlflow_bench.plan.options import RawOptions, RawValue, normalize
 from mlflow_bench.plan.values import coerce
+from mlflow_bench.record.settings import Settings, TrialSettings
 from mlflow_bench.worker.schema import describe_fields
 
 TRIAL_SETTINGS = {each["name"]: Parameter(**each) for each in describe_fields(TrialSettings)}

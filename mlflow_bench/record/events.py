@@ -7,9 +7,11 @@ All `at` are seconds since the epoch, and a variant is given by its id.
 from __future__ import annotations
 
 import json
-from dataclasses import MISSING, dataclass, field, fields
+from dataclasses import MISSING, asdict, dataclass, field, fields
 from functools import cache
 from typing import Any, ClassVar, Literal, TypedDict
+
+from mlflow_bench.record.settings import Settings
 
 SCHEMA = 1
 UNSEEN = "none"  # The `memory_source` of work that is done out of the trial's sight.
@@ -48,7 +50,8 @@ class PlannedVariant(TypedDict, total=False):
     chosen: list[str]
     commit: dict[str, str] | None
     left_at_default: list[str]
-    changed_settings: dict[str, Any]
+    preset: str | None
+    values: dict[str, Any]
 
 
 class PlannedCase(TypedDict):
@@ -69,7 +72,7 @@ class Header(Event, kind="benchmark"):
     arguments: list[str] | None = None
     folder: str | None = None
     code_digest: str | None = None
-    settings: dict[str, Any]
+    settings: Settings
     margin: float
     gates: dict[str, float]
     cases: list[PlannedCase]
@@ -410,10 +413,12 @@ class Exit(RankEvent, kind="exit"):
 def as_record(event: Event) -> dict[str, Any]:
     """An optional field is left out while it is None or empty."""
     optional = _optional_fields(event.kind)
-    record = {"event": event.kind}
+    record: dict[str, Any] = {"event": event.kind}
     for name, value in vars(event).items():
         if value or name not in optional or value == 0:
             record[name] = value
+    if isinstance(event, Header):
+        record["settings"] = asdict(event.settings)
     return record
 
 
@@ -421,6 +426,8 @@ def from_record(record: dict[str, Any]) -> Event | None:
     """What a later version added is passed over: a field, or a whole kind. A missing field is a TypeError."""
     if (kind := _KINDS.get(record["event"])) is None:
         return None
+    if kind is Header:
+        record = record | {"settings": Settings.from_stored(dict(record["settings"]))}
     known = _field_names(kind.kind)
     return kind(**{name: value for name, value in record.items() if name in known})
 

@@ -6,6 +6,7 @@ from itertools import groupby
 
 from mlflow_bench.record.metrics import split_statistic
 from mlflow_bench.record.params import shorten_pair
+from mlflow_bench.record.settings import logged_value
 from mlflow_bench.report import figures
 from mlflow_bench.report.blocks import Block, Folded, Heading, Line, Table, first_lines
 from mlflow_bench.report.ranking import Sweep
@@ -70,7 +71,7 @@ def gate_lines(gates: Sequence[GateCheck]) -> list[Line]:
 
 def case_blocks(result: Result, label: str, *, everything: bool = False) -> list[Block]:
     variants = result.cases()[label]
-    schedule = next((each.params.get("schedule") for each in variants if each.rounds), None)
+    schedule = next((logged_value("schedule", each.params) for each in variants if each.rounds), None)
     rounds = max(sum(each.status == "finished" for each in variant.rounds) for variant in variants)
     how = [label, f"{rounds} round{'' if rounds == 1 else 's'}" if rounds else "", schedule]
     blocks: list[Block] = [Heading(f"{result.workload}: {', '.join(filter(None, how))}".removesuffix(": "))]

@@ -10,12 +10,12 @@ _SHOWN = ("step_ms", "tokens_per_s", "peak_memory_mib")
 def case_lines(result: Result) -> list[str]:
     """`result` is judged, and has one case. A variant without a finished round has had its line when it ended."""
     overall = {each.candidate: each for each in result.conclusions}
-    shown = dict.fromkeys([*_SHOWN, result.settings.get("rank_by") or _SHOWN[0]])
+    shown = dict.fromkeys([*_SHOWN, result.settings.rank_by or _SHOWN[0]])
     lines = []
     for variant in result.variants:
         if variant.status == "finished" and variant.rounds:
             values = [f"{name} {figures.number(variant.metrics[name])}" for name in shown if name in variant.metrics]
-            if searched := result.settings.get("largest"):
+            if searched := result.settings.largest:
                 values.insert(0, f"{searched}={variant.params[searched]}")
             verdict = ""
             if found := overall.get(variant.name):

@@ -61,12 +61,12 @@ class Sweep:
         ranked = result.ranked()
         unranked = [each for each in result.variants if each.status in ("failed", "interrupted")]
         variants = [variant for _, variant in ranked] + unranked
-        asked = any(result.settings.get(name) for name in ("rank_by", "within"))
+        asked = bool(result.settings.rank_by or result.settings.within)
         if result.excerpt or not (ranked and result.rank_by and (len(variants) > 2 or asked)):
             return None
         entries = [*(entry for entry, _ in ranked), *[None] * len(unranked)]
         marks = [*leads(result), *[""] * len(unranked)]
-        own = zip(variants, what_differs(variants, result.settings.get("largest")), entries, marks, strict=True)
+        own = zip(variants, what_differs(variants, result.settings.largest), entries, marks, strict=True)
         return cls(result, result.rank_by, [Row(place, *each) for place, each in enumerate(own, 1)])
 
     @property

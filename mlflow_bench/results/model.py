@@ -1,16 +1,33 @@
 """The result of a benchmark, which is also the result file."""
 
 import re
-from typing import Any, Literal
+from dataclasses import asdict
+from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, computed_field
+from pydantic import BaseModel, ConfigDict, Field, PlainSerializer, PlainValidator, computed_field
 
 from mlflow_bench.record.events import SCHEMA, Status
 from mlflow_bench.record.metrics import Better, Metric, Metrics
+from mlflow_bench.record.settings import Settings
 
 Verdict = Literal["better", "worse", "same", "inconclusive"]
 Overall = Verdict | Literal["mixed"]
 Outcome = Literal["passed", "tripped", "inconclusive", "unjudged"]
+# Of a result that another tool measured. It reads as the defaults, and is stored as no settings at all.
+_UNKNOWN = Settings()
+
+
+def _read_settings(given: object) -> Settings:
+    if isinstance(given, Settings):
+        return given
+    if not isinstance(given, dict):
+        raise ValueError("must be a mapping")
+    return Settings.from_stored(given) if given else _UNKNOWN
+
+
+_StoredSettings = Annotated[
+    Settings, PlainValidator(_read_settings), PlainSerializer(lambda each: {} if each is _UNKNOWN else asdict(each))
+]
 
 
 class _Model(BaseModel):
@@ -223,7 +240,7 @@ class Result(_Model):
     status: Status
     started_at: float | None = None
     ended_at: float | None = None
-    settings: dict[str, Any] = {}
+    settings: _StoredSettings = _UNKNOWN
     margin: float = 0.02
     excerpt: bool = False
     provenance: dict[str, str] = {}

@@ -36,15 +36,13 @@ from mlflow_bench.record.events import (
 )
 from mlflow_bench.record.metrics import Metric, Metrics
 from mlflow_bench.record.params import spell
+from mlflow_bench.record.settings import ROLES, Role, logged, name_beside
 from mlflow_bench.results.by_kind import EventsByKind
 from mlflow_bench.results.model import Largest, Result, Round, VariantResult
 from mlflow_bench.results.series import with_series
 from mlflow_bench.results.slurm import job_reason, on_nodes
 from mlflow_bench.results.summary import fingerprint, lost_values, omissions, summarize
 from mlflow_bench.results.trial_record import TrialRecord
-
-_LOGGED_SETTINGS = ("rounds", "schedule", "nnodes", "sensors", "energy_window", "watts_per_core", "margin", "timeout")
-_NOT_IN_FINGERPRINT = ("rounds", "sensors", "energy_window", "watts_per_core", "margin", "timeout")
 
 
 def replay(events: Iterable[Event], *, for_report: bool = False) -> Result:
@@ -88,7 +86,7 @@ def replay(events: Iterable[Event], *, for_report: bool = False) -> Result:
     if status == "finished" and any(each.status == "failed" for each in variants):
         status = "failed"
     nodes = {f"node.{each.node}.{k}": v for each in of_benchmark.all(NodeJoined) for k, v in each.facts.items()}
-    if header.settings.get("slurm"):
+    if header.settings.slurm:
         header = on_nodes(header, of_variants.values())
     return Result(
         id=header.id,
@@ -129,9 +127,9 @@ def _variant(
 ) -> VariantResult:
     """`own` are the variant's events that belong to no trial, such as those from preparing it."""
     settings, ranks = header.settings, own.first(RankCount)
-    world_size = ranks.count if ranks else planned["settings"]["nproc"] * settings["nnodes"]
+    world_size = ranks.count if ranks else planned["settings"]["nproc"] * settings.nnodes
     planned, chosen = _at_largest(planned, own.last(LargestFound)), own.last(RoundsChosen)
-    wanted = chosen.count if chosen else settings["rounds"]
+    wanted = chosen.count if chosen else settings.rounds
     profiled = next((each for each in trials if each.start.round == wanted), TrialRecord())
     trials = [each for each in trials if each is not profiled]
     warnings = [event.message for source in (own, *trials) for event in source.all(Warned)]
@@ -145,24 +143,22 @@ def _variant(
     stages = list({stage: None for trial in trials for stage in trial.steps.stages})
     meanings = Metrics(declared, stages)
     prepared = {name: value for name, value in own.values.items() if math.isfinite(value)}
-    rounds = [trial.to_round(world_size, settings["watts_per_core"], prepared, meanings) for trial in trials]
+    rounds = [trial.to_round(world_size, settings.watts_per_core, prepared, meanings) for trial in trials]
     finished = [trial for trial in trials if trial.status == "finished"]
     first = next(iter(finished or trials), TrialRecord())
     provenance = own.environment | first.environment | own.facts | first.facts
-    params: dict[str, Any] = (
-        planned["params"] | planned["settings"] | {name: settings[name] for name in _LOGGED_SETTINGS}
-    )
-    params |= planned.get("changed_settings", {})
+    used = logged(planned["settings"] | vars(settings))
     for event in own.all(Schedule):
-        params["schedule"], provenance["schedule_reason"] = event.schedule, event.reason
+        used["schedule"], provenance["schedule_reason"] = event.schedule, event.reason
     if finished:
         memory = first.all(MemoryPeaks)
-        params["device"] = memory[0].device if params["device"] in ("auto", "gpu") else params["device"]
+        used["device"] = memory[0].device if used["device"] in ("auto", "gpu") else used["device"]
         threads = provenance.get("threads", "")
-        params["threads"] = int(threads) if threads.isdigit() else params["threads"]
+        used["threads"] = int(threads) if threads.isdigit() else used["threads"]
         if names := sorted(card["name"] for event in memory for card in event.accelerators):
             provenance["accelerators_used"] = ", ".join(names)
-    params["python"] = provenance.get("python_executable", params["python"])
+    used["python"] = provenance.get("python_executable", used["python"])
+    params = planned["params"] | {name_beside(name, planned["params"]): value for name, value in used.items()}
     params |= own.params | first.params
 
     samples: dict[str, list[float]] = defaultdict(list)
@@ -176,7 +172,9 @@ def _variant(
     energy_source, no_energy_reason = _energy(finished)
     if energy_source is None and any(trial.energy_source for trial in finished):
         metrics = {name: value for name, value in metrics.items() if meanings.source(name) != "energy"}
-    compared = {name: value for name, value in params.items() if name not in planned.get("left_at_default", ())}
+    ignored = {name_beside(name, planned["params"]) for name in used if ROLES[name] is Role.NOTED}
+    ignored |= {*header.fingerprint_ignores, *planned.get("left_at_default", ())}
+    compared = {name: value for name, value in params.items() if name not in ignored}
     identity = _identity(header, compared, provenance) if finished else {}
     status, reason = _status(own, rounds, wanted)
     operators = profiled.first(Operators)
@@ -247,11 +245,10 @@ def _energy(finished: list[TrialRecord]) -> tuple[str | None, str | None]:
 
 
 def _identity(header: Header, params: dict[str, Any], provenance: dict[str, str]) -> dict[str, Any]:
-    ignored = {*header.fingerprint_ignores, *_NOT_IN_FINGERPRINT}
     facts = header.provenance | provenance
     kept = ("cpu", "cpu_count", "accelerators_used", "model_revision", "data_digest")
     return {
         "workload": header.workload,
-        **{f"params.{name}": spell(value) for name, value in params.items() if name not in ignored},
+        **{f"params.{name}": spell(value) for name, value in params.items()},
         **{name: facts[name] for name in kept if name in facts},
     }

@@ -4,21 +4,21 @@ import os
 import shlex
 import time
 from dataclasses import asdict, replace
-from typing import Any, cast
+from typing import cast
 
 from mlflow_bench import __version__
 from mlflow_bench.limits import percentage
 from mlflow_bench.plan.model import Plan
-from mlflow_bench.plan.vocabulary import TRIAL_SETTINGS
 from mlflow_bench.probes import git, machine
 from mlflow_bench.record.events import Header, PlannedCase
+from mlflow_bench.record.settings import Settings
 from mlflow_bench.results.layout import Layout
 
 
 def build_header(
     layout: Layout,
     workload: str,
-    settings: dict[str, Any],
+    settings: Settings,
     cases: list[PlannedCase],
     *,
     fingerprint_ignores: list[str],
@@ -31,7 +31,7 @@ def build_header(
         at=time.time(),
         workload=workload,
         settings=settings,
-        margin=percentage(settings["margin"], "margin"),
+        margin=percentage(settings.margin, "margin"),
         gates={},
         cases=cases,
         fingerprint_ignores=fingerprint_ignores,
@@ -41,13 +41,12 @@ def build_header(
 
 
 def header_of(plan: Plan, layout: Layout) -> Header:
-    parameters = plan.workload.parameters | TRIAL_SETTINGS
     header = build_header(
         layout,
         plan.workload.name,
-        asdict(plan.settings),
+        plan.settings,
         planned_cases(plan),
-        fingerprint_ignores=[name for name, each in parameters.items() if not each.fingerprint],
+        fingerprint_ignores=[name for name, each in plan.workload.parameters.items() if not each.fingerprint],
         file=plan.workload.file,
         command=["mlflow-bench", "run", *plan.arguments],
     )

@@ -9,7 +9,8 @@ import psutil
 
 from mlflow_bench.errors import Refusal
 from mlflow_bench.link import BOOT, Link
-from mlflow_bench.plan.model import Settings, TrialSettings, VariantPlan
+from mlflow_bench.plan.model import VariantPlan
+from mlflow_bench.record.settings import Settings, TrialSettings
 from mlflow_bench.runner import guardian
 
 _THREADS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "VECLIB_MAXIMUM_THREADS")

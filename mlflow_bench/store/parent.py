@@ -158,7 +158,7 @@ def _digest(text: str) -> str:
 
 def _name(result: Result) -> str:
     host = result.provenance.get("host")
-    return str(result.settings.get("run_name") or (f"{result.workload} on {host}" if host else result.workload))[:250]
+    return str(result.settings.run_name or (f"{result.workload} on {host}" if host else result.workload))[:250]
 
 
 def _is_made_up(name: str | None) -> bool:

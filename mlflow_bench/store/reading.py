@@ -10,6 +10,7 @@ from urllib.parse import parse_qs, unquote, urlsplit
 
 from mlflow_bench.errors import Refusal
 from mlflow_bench.record.metrics import Better
+from mlflow_bench.record.settings import ROLES, Role
 from mlflow_bench.results.importers import read_result
 from mlflow_bench.results.model import PastRun, Result
 from mlflow_bench.store.connection import Store, connect
@@ -19,16 +20,6 @@ from mlflow_bench.store.records import BETTER_TAG, FOLDER_TAG, GATE_TAG, IGNORED
 from mlflow_bench.temporary import TemporaryFolder
 
 _RUN_ID = re.compile(r"(?<![0-9a-f])[0-9a-f]{32}(?![0-9a-f])")
-_NEVER_IN_FINGERPRINT = (
-    "rounds",
-    "sensors",
-    "energy_window",
-    "watts_per_core",
-    "margin",
-    "timeout",
-    "python",
-    "git_ref",
-)
 _FACTS_OF_THE_WORK = ("model", "model_revision", "data_digest", "imported_from")
 _CREDENTIALS = ("MLFLOW_TRACKING_TOKEN", "MLFLOW_TRACKING_PASSWORD")
 
@@ -63,7 +54,7 @@ def fetch_result(run_id: str, link: str | None = None, *, for_report: bool = Fal
 def past_runs(store: Store, tags: dict[str, str]) -> Iterator[PastRun]:
     """Finished variant runs with these tags, newest first: from the experiment that is set, or else from all."""
     # Version 0.1.0 did not say which params its fingerprint ignores. Later runs of the workload tell.
-    ignored: dict[str, set[str]] = defaultdict(lambda: set(_NEVER_IN_FINGERPRINT))
+    ignored: dict[str, set[str]] = defaultdict(lambda: {name for name in ROLES if ROLES[name] is Role.NOTED})
     with store.reaching("search the runs"):
         for run in store.search(store.experiments_to_read(), tags | {"bench.status": "finished"}, newest_first=True):
             own = run.data.tags

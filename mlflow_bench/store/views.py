@@ -85,5 +85,5 @@ def _view(result: Result) -> str:
         "columnWidths": {each: max(100, 30 + 8 * len(name)) for each, (_, name) in zip(ids, columns, strict=True)},
     }
     at = records.milliseconds(result.started_at)
-    name = f"{result.settings.get('run_name') or result.workload} {result.id}"[:200]
+    name = f"{result.settings.run_name or result.workload} {result.id}"[:200]
     return json.dumps({"name": name, "createdAt": at, "updatedAt": at, "state": json.dumps(state)})

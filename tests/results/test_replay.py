@@ -6,7 +6,6 @@ from dataclasses import replace
 import pytest
 
 from mlflow_bench import Refusal
-from mlflow_bench.plan.model import Settings, TrialSettings
 from mlflow_bench.record.events import (
     End,
     Facts,
@@ -21,6 +20,7 @@ from mlflow_bench.record.events import (
     TrialStart,
     Values,
 )
+from mlflow_bench.record.settings import Settings, TrialSettings
 from mlflow_bench.results.journal import Busy, Journal, read_journal
 from mlflow_bench.results.replay import replay
 
@@ -33,7 +33,7 @@ def header(rounds=1, nproc=1, size=1, **provenance):
         id="one",
         at=0,
         workload="w",
-        settings=vars(Settings(rounds=rounds)),
+        settings=Settings(rounds=rounds),
         margin=0.02,
         gates={},
         cases=[{"label": "", "values": {}, "variants": [variant]}],
