@@ -168,6 +168,7 @@ class Probes(TrialEvent, kind="probes"):
     nvml_peak_mib: float | None
     children_cpu_s: float
     energy: dict[str, Any] | None
+    warmup_tree_peaks_mib: dict[str, float] = field(default_factory=dict)
 
 
 # Of one rank of a trial. Whoever writes a worker's event fills in `trial` and `rank`.
@@ -180,7 +181,10 @@ class RankEvent(TrialEvent):
 
 @dataclass(frozen=True)
 class StepTimed(RankEvent, kind="step"):
-    """Warm-up steps have negative indexes. `stages` are times in ms, `values` were logged, and `samples` observed."""
+    """Warm-up steps have negative indexes. `stages` are times in ms, `values` were logged, and `samples` observed.
+
+    `other_ms` is the time outside all stages, if the step had any.
+    """
 
     index: int
     at: float
@@ -189,6 +193,7 @@ class StepTimed(RankEvent, kind="step"):
     stages: dict[str, float] = field(default_factory=dict)
     values: dict[str, float] = field(default_factory=dict)
     samples: dict[str, list[float]] = field(default_factory=dict)
+    other_ms: float | None = None
 
 
 @dataclass(frozen=True)
@@ -204,6 +209,7 @@ class MemoryPeaks(RankEvent, kind="memory"):
     device: str
     accelerators: list[dict[str, str]]
     memory_source: str
+    warmup_mib: dict[str, float] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -378,6 +384,13 @@ class Facts(Annotation, kind="facts"):
 @dataclass(frozen=True)
 class Warned(Annotation, kind="warning"):
     message: str
+
+
+@dataclass(frozen=True)
+class Doubted(Annotation, kind="doubt"):
+    """Why the figures cannot be believed."""
+
+    reason: str
 
 
 # From a worker to the runner. No result depends on them.

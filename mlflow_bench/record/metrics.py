@@ -91,6 +91,11 @@ BUILT_IN = {
     "cost_per_million_tokens": Metric(better="lower", headline=True),
     "tokens": _WORK,
     "flops": _WORK,
+    "samples": _WORK,
+    "samples_per_s": Metric(),
+    "padding_percent": Metric(),
+    "other_ms": Metric(headline=False),
+    "warmup_peak_memory_mib": Metric(),
     "tflops_per_s": Metric(),
     "mfu": Metric(merge="rate"),
     "peak_rss_mib": Metric(),
@@ -108,6 +113,10 @@ BUILT_IN = {
     "nan_count": Metric(),
     "doubt_count": Metric(),
 }
+# Names that a workload may also give a meaning of its own.
+_OPEN = ("samples", "samples_per_s", "padding_percent", "other_ms")
+# The units of work, the finest first. Each has a rate, `<unit>_per_s`.
+WORK_UNITS = ("tokens", "samples")
 # One part of a figure, or one that another tool took in its own way.
 _DETAIL = re.compile(r"(rank|sensor|script)/.*")
 # Where observed values go if a stage has their name.
@@ -155,6 +164,16 @@ class Metrics:
 
     def is_stage(self, key: str) -> bool:
         return key.endswith("_ms") and key.removesuffix("_ms") in self.stages
+
+    def is_peak(self, key: str) -> bool:
+        """Whether it is the highest of the rounds, and not their mean."""
+        return key.endswith(("peak_memory_mib", "peak_rss_mib", "peak_reserved_mib"))
+
+    def is_per_step(self, key: str) -> bool:
+        """Whether it grows with the work that a step does."""
+        base = split_statistic(key)[0]
+        of_stage = self.is_stage(base) or base.removesuffix("_energy_j") in self.stages
+        return of_stage or base in ("step_ms", "other_ms") or base.endswith("_per_step")
 
     def is_known(self, key: str) -> bool:
         """Whether the harness or the workload defines it, measured or not."""
@@ -223,7 +242,7 @@ def name_problem(name: str, use: Use) -> str | None:
 def declaration_problem(name: str, metric: object) -> str | None:
     if not isinstance(metric, Metric):
         return f'metrics[{name!r}] must be a Metric, such as Metric(better="lower"), not {metric!r}'
-    if name in BUILT_IN and metric != Metric(headline=metric.headline):
+    if name in BUILT_IN and name not in _OPEN and metric != Metric(headline=metric.headline):
         return f"{name} is the harness's own metric; only its headline can be set"
     if isinstance(name, str) and _KEY.fullmatch(name):
         return None

@@ -98,6 +98,7 @@ class VariantResult(_Model):
     provenance: dict[str, str] = {}
     packages: dict[str, str] = {}
     warnings: list[str] = []
+    doubts: list[str] = []
     tables: dict[str, list[dict[str, Any]]] = {}
     operators_clock: str | None = None
     operators_ms: dict[str, float] = {}

@@ -8,6 +8,7 @@ from typing import Any
 from mlflow_bench.record.events import (
     Annotation,
     CaseEvent,
+    Doubted,
     End,
     Event,
     Header,
@@ -133,6 +134,8 @@ def _variant(
     profiled = next((each for each in trials if each.start.round == wanted), TrialRecord())
     trials = [each for each in trials if each is not profiled]
     warnings = [event.message for source in (own, *trials) for event in source.all(Warned)]
+    doubts = list(dict.fromkeys(event.reason for source in (own, *trials) for event in source.all(Doubted)))
+    warnings += [f"in doubt: {reason}" for reason in doubts]
     environments = [each.environment | each.facts for each in trials if each.status == "finished"]
     for name in ("threads", "blas", "start"):
         if len(seen := dict.fromkeys(each[name] for each in environments if name in each)) > 1:
@@ -198,6 +201,7 @@ def _variant(
         provenance=provenance,
         packages=first.packages,
         warnings=list(dict.fromkeys(warnings)),
+        doubts=doubts,
         operators_clock=operators.clock if operators else None,
         operators_ms=operators.times_ms if operators else {},
         tables={event.name: event.rows for event in first.all(Table) if not event.rank},

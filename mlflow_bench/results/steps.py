@@ -55,6 +55,8 @@ class Steps:
 
     def add(self, event: StepTimed) -> None:
         row = {"time_ms": event.time_ms, "cpu_s": event.cpu_s, AT: event.at, **event.values}
+        if event.other_ms is not None:
+            row.setdefault("other_ms", event.other_ms)
         for stage, time_ms in event.stages.items():
             row[f"{stage}_ms"] = time_ms
         if event.index >= 0:

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from mlflow_bench.record.metrics import BUILT_IN, OBSERVED, STATISTICS, Metrics
+from mlflow_bench.record.metrics import BUILT_IN, OBSERVED, STATISTICS, WORK_UNITS, Metrics
 from mlflow_bench.results.model import Round
 from mlflow_bench.results.steps import AT, Columns, mean, present
 
@@ -21,7 +21,11 @@ def summarize_steps(columns: Columns, samples: Samples, metrics: Metrics) -> dic
     for name, column in columns.items():
         if name in ("time_ms", "cpu_s", "loss"):
             continue
-        if metrics.is_stage(name) or name in ("tokens", "flops"):
+        if name == "other_ms" and metrics.stages and not metrics.is_stage(name):
+            # All of a step without stages is outside them.
+            pairs = zip(column, columns["time_ms"], strict=True)
+            found[name] = mean(present([whole if own is None else own for own, whole in pairs]))
+        elif metrics.is_stage(name) or name in (*WORK_UNITS, "flops"):
             # A step without the stage spent no time in it, so stages add up to the step.
             found[name] = sum(present(column)) / count
         elif metrics[name].merge == "rate":
@@ -49,7 +53,7 @@ def sample_counts(samples: Samples, metrics: Metrics) -> dict[str, int]:
 def summarize(rounds: Sequence[Round], samples: Samples, metrics: Metrics) -> dict[str, float]:
     """The mean over rounds of what every finished round has, but for rates and statistics, which pool the rounds.
 
-    A measure of quality need only be in the first round.
+    A peak is the highest round's. A measure of quality need only be in the first round.
     """
     finished = [each for each in rounds if each.status == "finished"]
     found = {}
@@ -59,7 +63,7 @@ def summarize(rounds: Sequence[Round], samples: Samples, metrics: Metrics) -> di
             if metrics[name].merge == "rate" and all(_is_timed_rate(name, each) for each in finished):
                 found[name] = _weighted(values, [sum(_times_behind(name, each.steps, metrics)) for each in finished])
             else:
-                found[name] = mean(values)
+                found[name] = max(values) if metrics.is_peak(name) else mean(values)
         elif metrics[name].quality:
             found[name] = mean([each.metrics[name] for each in finished if name in each.metrics])
     for name in ("nan_count", "doubt_count"):
@@ -118,22 +122,26 @@ def _rates_of_work(columns: Columns, metrics: Metrics) -> dict[str, tuple[str, s
     """For each logged kind of work: its rate, the times that it is over, and the factor from work per ms."""
     rates = {"tokens": ("tokens_per_s", "time_ms", 1e3), "flops": ("tflops_per_s", "time_ms", 1e-9)}
     rates |= {f"{stage}_tokens": (f"{stage}_tokens_per_s", f"{stage}_ms", 1e3) for stage in metrics.stages}
+    if "samples_per_s" not in columns:
+        rates["samples"] = ("samples_per_s", "time_ms", 1e3)
     return {work: rate for work, rate in rates.items() if work in columns}
 
 
-def _is_derived(rate: str) -> bool:
+def _is_derived(rate: str, columns: Columns) -> bool:
+    if rate == "samples_per_s":  # A workload may log this one itself.
+        return "samples" in columns and rate not in columns
     return rate in BUILT_IN or rate.endswith("_tokens_per_s")
 
 
 def _is_timed_rate(rate: str, trial: Round) -> bool:
     """A rate that was recorded once has no time to be weighted by."""
-    return _is_derived(rate) or rate in trial.steps
+    return _is_derived(rate, trial.steps) or rate in trial.steps
 
 
 def _times_behind(rate: str, columns: Columns, metrics: Metrics) -> list[float]:
     """A logged rate holds only for the steps that logged it."""
     times = columns.get(metrics.timer(rate), columns["time_ms"])
-    if _is_derived(rate):
+    if _is_derived(rate, columns):
         return present(times)
     return [time or 0.0 for time, value in zip(times, columns[rate], strict=True) if value is not None]
 
@@ -153,7 +161,7 @@ def _distributions(
     """Every time, and everything observed. Where a value was both logged and observed, the samples say more."""
     observed = _apart(samples, metrics)
     for name in dict.fromkeys(name for columns in tables for name in columns):
-        if metrics[name].is_time and name != "cpu_s" and name not in observed:
+        if metrics[name].is_time and name not in ("cpu_s", "other_ms") and name not in observed:
             values = [value for columns in tables for value in columns.get(name, []) if value is not None]
             yield "step_ms" if name == "time_ms" else name, values, False
     yield from ((name, values, True) for name, values in observed.items())

@@ -99,14 +99,12 @@ class TrialRecord(EventsByKind):
 
     def _memory(self, world_size: int) -> dict[str, float]:
         sampled = {int(rank): mib for each in self.all(Probes) for rank, mib in each.tree_peaks_mib.items()}
+        early = {int(rank): mib for each in self.all(Probes) for rank, mib in each.warmup_tree_peaks_mib.items()}
         nvml = present([each.nvml_peak_mib for each in self.all(Probes)])
         metrics: dict[str, float] = {}
         for event in self.all(MemoryPeaks):
             peaks, rank = event.peaks_mib, event.rank
-            resident = max(present([peaks.get("rss"), sampled.get(rank)]), default=None)
-            if launcher := peaks.get("launcher"):
-                # The kernel knows the largest process exactly. Only samples see several at once.
-                resident = max(peaks["rss"], sampled.get(rank, 0) - launcher) if "rss" in peaks else None
+            resident = _resident(peaks, sampled.get(rank))
             own = max(nvml, default=None) if event.memory_source == "nvml" else peaks.get("allocated")
             self.memory_source = event.memory_source if own else "rss"
             found = {
@@ -114,6 +112,8 @@ class TrialRecord(EventsByKind):
                 "peak_rss_mib": resident,
                 "peak_reserved_mib": peaks.get("reserved"),
             }
+            if (warmup := event.warmup_mib) and self.memory_source != "nvml":
+                found["warmup_peak_memory_mib"] = warmup.get("allocated") if own else _resident(warmup, early.get(rank))
             if world_size > 1:
                 found |= {f"rank/{rank}/{name}": value for name, value in found.items()}
             found |= {f"{stage}_peak_memory_mib": mib for stage, mib in event.stages_mib.items()}
@@ -146,3 +146,11 @@ class TrialRecord(EventsByKind):
             if event.rank == 0:
                 outputs[event.name] = Output(rows=event.rows, tolerance=event.tolerance)
         return outputs
+
+
+def _resident(peaks: dict[str, float], sampled: float | None) -> float | None:
+    """From the worker's own peaks, and the runner's samples of it and its children."""
+    if launcher := peaks.get("launcher"):
+        # The kernel knows the largest process exactly. Only samples see several at once.
+        return max(peaks["rss"], (sampled or 0) - launcher) if "rss" in peaks else None
+    return max(present([peaks.get("rss"), sampled]), default=None)

@@ -1,6 +1,7 @@
 """Samples one trial from outside, at a bounded rate."""
 
 import time
+from collections import deque
 from collections.abc import Callable
 from dataclasses import asdict
 from typing import Any
@@ -15,6 +16,7 @@ _MEMORY_EVERY_S = 0.1
 _SERIES_EVERY_S = 1.0
 # Reading a big process tree is slow, so it is read less often: it may take this share of one core.
 _MEMORY_BUDGET = 0.01
+_MOST_EARLY_SAMPLES = 100_000
 # A tracked loop may run for days, so the time between samples grows to these shares of the time gone by.
 _SERIES_THINNING = 1 / 1000
 _ENERGY_THINNING = 1 / 20_000
@@ -42,7 +44,7 @@ class Monitor:
         self._accelerators: list[dict[str, str]] | None = None
         self._meter: Meter | None = None
         self._gpus: GpuWatch | None = None
-        self._measuring = False
+        self._measuring = self._has_measured = False
         self._nvml_memory = False
         self._read_tree = read_tree
         self._due_s = {"energy": 0.0, "memory": 0.0, "series": 0.0}
@@ -50,6 +52,9 @@ class Monitor:
         self._children_cpu_s = 0.0
         self._tree_peaks_mib: dict[int, float] = {}
         self._nvml_peak_mib: float | None = None
+        # When, which rank and how much. Only the worker knows which of them were in the warm-up.
+        self._early_mib: deque[tuple[float, int, float]] = deque(maxlen=_MOST_EARLY_SAMPLES)
+        self._warmup_peaks_mib: dict[str, float] = {}
 
     @property
     def has_sensor(self) -> bool:
@@ -62,6 +67,9 @@ class Monitor:
     def begin_measuring(self, questions: list[dict[str, Any]]) -> None:
         if questions[0].get("only_children"):
             self._read_tree, self._last_cpu = read_children, None
+        elif began_s := questions[0].get("warmup_began_s"):
+            rising = sorted(self._early_mib, key=lambda sample: sample[2])
+            self._warmup_peaks_mib = {str(rank): mib for at, rank, mib in rising if at >= began_s}
         self.watch_devices(questions)
         self._measuring = True
         self._children_cpu_s -= sum(each.children_cpu_s for each in self._read_memory())
@@ -74,14 +82,14 @@ class Monitor:
         trees = self._read_memory()
         self._children_cpu_s += sum(each.children_cpu_s for each in trees)
         self._write_series(trees)
-        self._measuring = False
+        self._measuring, self._has_measured = False, True
         return unchanged
 
     def tick(self) -> None:
         now_s = time.monotonic()
         if now_s >= self._due_s["energy"]:
             self._sample_energy()
-        if now_s >= self._due_s["memory" if self._measuring else "series"]:
+        if now_s >= self._due_s["series" if self._has_measured else "memory"]:
             start_cpu_s = time.thread_time()
             trees = self._read_memory()
             self._due_s["memory"] = now_s + max(_MEMORY_EVERY_S, (time.thread_time() - start_cpu_s) / _MEMORY_BUDGET)
@@ -105,6 +113,7 @@ class Monitor:
             tree_peaks_mib={str(rank): mib for rank, mib in self._tree_peaks_mib.items()},
             nvml_peak_mib=self._nvml_peak_mib,
             children_cpu_s=max(self._children_cpu_s, 0.0),
+            warmup_tree_peaks_mib=self._warmup_peaks_mib,
             energy=self._meter.report([asdict(each) for each in windows]) if self._meter else None,
         )
 
@@ -126,8 +135,10 @@ class Monitor:
             self._meter.sample()
 
     def _read_memory(self) -> list[TreeReading]:
-        began_in_step = self._in_step()
+        began_in_step, began_s = self._in_step(), time.time()
         trees = {rank: tree for rank, pid in self._pids.items() if (tree := self._read_tree(pid))}
+        if not self._measuring:
+            self._early_mib += [(began_s, rank, tree.rss_mib) for rank, tree in trees.items()]
         if self._measuring and began_in_step and self._in_step():
             for rank, tree in trees.items():
                 self._tree_peaks_mib[rank] = max(tree.rss_mib, self._tree_peaks_mib.get(rank, 0.0))

@@ -82,5 +82,5 @@ class Loop(ABC):
         self.emit(StepTimed(step.index - self._warmup, round(1000 * time.time()) / 1000, **record))
 
     def _emit_memory(self, device_fields: dict[str, Any]) -> None:
-        peaks_mib = ({}, {}) if self.only_children else (self.peaks.overall_mib, self.peaks.stages_mib)
-        self.emit(MemoryPeaks(*peaks_mib, **device_fields))
+        peaks = Peaks() if self.only_children else self.peaks
+        self.emit(MemoryPeaks(peaks.overall_mib, peaks.stages_mib, warmup_mib=peaks.warmup_mib, **device_fields))

@@ -1,4 +1,4 @@
-"""Peak memory over the measured steps, and within single stages."""
+"""Peak memory over the measured steps, in the warm-up, and within single stages."""
 
 from __future__ import annotations
 
@@ -13,10 +13,15 @@ class Peaks:
         self._resident = ResidentPeak()
         self.overall_mib: dict[str, float] = {}
         self.stages_mib: dict[str, float] = {}
+        self.warmup_mib: dict[str, float] = {}
         self._children_mib: float | None = None
 
+    def end_warmup(self, device: Device) -> None:
+        self.read(device)
+        self.warmup_mib = self.overall_mib
+
     def start(self, device: Device) -> None:
-        """Forget set-up and warm-up."""
+        """Forget all that came before."""
         self.overall_mib, self.stages_mib, self._children_mib = {}, {}, None
         self.reset(device)
 

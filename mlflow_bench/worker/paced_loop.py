@@ -42,6 +42,8 @@ class PacedLoop(Loop):
         self._extra_pass = False
         self._has_step_window = False
         self._beat_s = 0.0
+        self._set_up_peak_mib = 0.0
+        self._warmup_began_s = 0.0
 
     def more(self) -> bool:
         return self.done < self._warmup + self._steps or self._extra_pass
@@ -53,8 +55,15 @@ class PacedLoop(Loop):
             raise Refusal(f"all {self.done} steps are done; ask trial.more() before trial.begin_step()")
         self._settle_device()
         position = self.done - self._warmup
+        if self._warmup and not self.done:
+            self._set_up_peak_mib, self._warmup_began_s = lifetime_peak_mib(), time.time()
+            self.peaks.start(self.device)
         if position == 0:
-            state = {"peak_rss_mib": lifetime_peak_mib(), "threads": _other_threads(), "fetches": self.fetches}
+            if self._warmup:
+                self.peaks.end_warmup(self.device)
+            peak_mib = max(self._set_up_peak_mib, self.peaks.warmup_mib.get("rss", 0.0), lifetime_peak_mib())
+            state = {"peak_rss_mib": peak_mib, "threads": _other_threads(), "fetches": self.fetches}
+            state["warmup_began_s"] = self._warmup_began_s
             state["only_children"] = self.only_children
             answer = self._channel.ask("ready", **state, **self._device_fields())
             self._lockstep = answer["lockstep"]

@@ -36,6 +36,9 @@ class Step:
         # Of each stage that is running: when it began, and how many blocks of its name are open.
         self._running: dict[str, tuple[int, int]] = {}
         self._switched: str | None = None
+        # The time that was inside any stage. Stages may lie inside each other, so this is not their sum.
+        self._covered_ms = 0.0
+        self._covered_since_ns = 0
         self._values: dict[str, list[Any]] = {}
         self._samples: dict[str, list[Any]] = {}
         self._untimed_ns = 0
@@ -90,6 +93,7 @@ class Step:
             raise Refusal(f"stage {name!r} cannot take {time_ms} ms; record a finite time of 0 or more")
         if name not in self._running:
             self._add_stage(name, float(time_ms))
+            self._covered_ms += 0.0 if self._running else time_ms
 
     def record_child(self, usage: struct_rusage) -> None:
         """Say that the work ran in a child process, with what `os.wait4` gave for it.
@@ -121,7 +125,7 @@ class Step:
         """Log numbers as the series `step/<name>`. A tensor is read only after the clock has stopped.
 
         A name such as `train/loss` goes in a mapping: `step.log({"train/loss": loss})`.
-        `tokens`, `<stage>_tokens` and `flops` are this rank's work in this step, and give rates.
+        `tokens`, `samples`, `<stage>_tokens` and `flops` are this rank's work in this step, and give rates.
         `loss` is checked for non-finite values and against the baseline's.
         A name that is logged again in the same step adds up if it is such work, and is averaged otherwise.
         """
@@ -145,10 +149,10 @@ class Step:
         self.time_ms = (end_ns - self._start_ns - self._untimed_ns) / 1e6 if time_ms is None else time_ms
         while self._running:  # A step may be ended from inside a stage.
             name, (start_ns, _) = self._running.popitem()
-            self._add_stage(name, (end_ns - self._untimed_ns - start_ns) / 1e6)
+            self._end_stage(name, start_ns, end_ns - self._untimed_ns)
         record: dict[str, Any] = {"time_ms": self.time_ms, "cpu_s": max(cpu_s, 0.0)}
         if self._stages_ms:
-            record["stages"] = self._stages_ms
+            record |= {"stages": self._stages_ms, "other_ms": max(self.time_ms - self._covered_ms, 0.0)}
         values, samples = self._numbers()
         if values:
             record["values"] = values
@@ -159,6 +163,8 @@ class Step:
 
     def _enter(self, name: str) -> None:
         start_ns, depth = self._running.get(name) or (perf_counter_ns() - self._untimed_ns, 0)
+        if not self._running:
+            self._covered_since_ns = start_ns
         self._running[name] = start_ns, depth + 1
 
     def _leave(self, name: str) -> bool:
@@ -168,8 +174,13 @@ class Step:
             self._running[name] = start_ns, depth - 1
         elif depth:
             self._loop.synchronize()
-            self._add_stage(name, (perf_counter_ns() - self._untimed_ns - start_ns) / 1e6)
+            self._end_stage(name, start_ns, perf_counter_ns() - self._untimed_ns)
         return depth == 1
+
+    def _end_stage(self, name: str, start_ns: int, end_ns: int) -> None:
+        self._add_stage(name, (end_ns - start_ns) / 1e6)
+        if not self._running:
+            self._covered_ms += (end_ns - self._covered_since_ns) / 1e6
 
     def _add_stage(self, name: str, time_ms: float) -> None:
         self._stages_ms[name] = self._stages_ms.get(name, 0.0) + time_ms

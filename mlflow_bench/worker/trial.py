@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any, NoReturn, TypeVar
 
 from mlflow_bench.errors import Refusal
-from mlflow_bench.record.events import Beat, Computed, LossTolerance, Table
+from mlflow_bench.record.events import Beat, Computed, Doubted, LossTolerance, Table
 from mlflow_bench.record.worker_jobs import VisibleSettings
 from mlflow_bench.worker import devices
 from mlflow_bench.worker.loop import Loop
@@ -225,7 +225,7 @@ class Trial(Recorder):
     def doubt(self, reason: str) -> None:
         """Say why this trial's figures should not be believed. Its variant is then never `better`, nor ranked."""
         self._doubts.add(reason)
-        self.warn(f"in doubt: {reason}")
+        self._annotate(Doubted(str(reason)))
         self.record(doubt_count=len(self._doubts))
 
     def skip(self, reason: str) -> NoReturn:

@@ -77,14 +77,14 @@ def expected(drawn, peaks, load_s):
         "final_loss": own["loss"][:, :, -1].mean(),
         "nan_count": 0,
         "load_s": load_s.mean(),
-        "peak_memory_mib": peaks.max(axis=1).mean(),
-        "peak_rss_mib": peaks.max(axis=1).mean(),
+        "peak_memory_mib": peaks.max(),
+        "peak_rss_mib": peaks.max(),
     }
     series = {"step_ms": step, "fwd_ms": fwd, "save_ms": save, "wait_ms": wait, "gap_ms": own["gap_ms"]}
     if peaks.shape[1] > 1:
         series["rank_spread_ms"] = np.ptp(own["time"], axis=1)
         found["rank_spread_ms"] = series["rank_spread_ms"].mean()
-        for rank, mib in enumerate(peaks.mean(axis=0)):
+        for rank, mib in enumerate(peaks.max(axis=0)):
             found |= {f"rank/{rank}/peak_memory_mib": mib, f"rank/{rank}/peak_rss_mib": mib}
     for name, array in series.items():
         values = array[~np.isnan(array)]
