@@ -14,11 +14,11 @@ if TYPE_CHECKING:
     from mlflow_bench.programs import ProgramError
     from mlflow_bench.record.metrics import Metric
     from mlflow_bench.record.tool_results import read_tool_results
-    from mlflow_bench.worker.case import Case, Variant
     from mlflow_bench.worker.definition import Workload, param, workload
     from mlflow_bench.worker.gpu_defaults import Gpu, GpuDefaults
     from mlflow_bench.worker.host_memory import free_host_bytes
     from mlflow_bench.worker.overlap import Call, Finished, Load
+    from mlflow_bench.worker.recorder import Case, Variant
     from mlflow_bench.worker.step import Step
     from mlflow_bench.worker.trial import Trial
 
@@ -53,7 +53,7 @@ _MODULES = {
     "BenchCallback": "inline.callback",
     "BenchmarkResult": "api",
     "Call": "worker.overlap",
-    "Case": "worker.case",
+    "Case": "worker.recorder",
     "ComparisonResult": "api",
     "Finished": "worker.overlap",
     "Gpu": "worker.gpu_defaults",
@@ -64,7 +64,7 @@ _MODULES = {
     "Refusal": "errors",
     "Step": "worker.step",
     "Trial": "worker.trial",
-    "Variant": "worker.case",
+    "Variant": "worker.recorder",
     "Workload": "worker.definition",
     "compare": "api",
     "free_host_bytes": "worker.host_memory",

@@ -19,6 +19,7 @@ from mlflow_bench.home import home
 from mlflow_bench.plan.checks import check_device, check_output
 from mlflow_bench.probes import gpu, host
 from mlflow_bench.probes.energy.sensors import open_sensors
+from mlflow_bench.programs import describe_status, last_lines
 from mlflow_bench.redaction import redact
 from mlflow_bench.results.files import write_text
 from mlflow_bench.store.connection import connect
@@ -117,8 +118,8 @@ def _frameworks() -> Iterator[Finding]:
             yield name, False, "not installed; see Workloads for the command"
             continue
         done = subprocess.run([sys.executable, *arguments], capture_output=True, errors="replace", check=False)
-        said = done.stdout.strip() or done.stderr.strip() or f"it ended with status {done.returncode}; reinstall it"
-        yield name, done.returncode == 0, said.splitlines()[-1]
+        said = done.stdout.strip() or done.stderr.strip() or f"it {describe_status(done.returncode)}; reinstall it"
+        yield name, done.returncode == 0, last_lines(said, 1)
     compiler = shutil.which("g++") or shutil.which("c++")
     yield "C++ compiler", compiler is not None, compiler or "install g++: compiling a model for the CPU needs it"
 

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from mlflow_bench.errors import Refusal
 from mlflow_bench.garbage import collect_seldom
+from mlflow_bench.programs import describe_status, last_lines
 from mlflow_bench.record.events import Tracked
 from mlflow_bench.results.layout import Layout
 from mlflow_bench.store.connection import configured_uri, configured_workspace
@@ -64,9 +65,10 @@ def hand_over(layout: Layout, to: Tracked, wait_s: float) -> str:
             code = process.wait(wait_s)
         except subprocess.TimeoutExpired:
             return f"it is being sent to MLflow in the background; if that fails, {_LATER}"
-        output.seek(0)
-        last = output.read().decode(errors="replace").strip().rpartition("\n")[2]
-    return last if code == 0 else f"warning: not in MLflow yet: {last or f'status {code}'}. Nothing is lost: {_LATER}"
+        last = last_lines(output, 1)
+    if code == 0:
+        return last
+    return f"warning: not in MLflow yet: {last or f'the upload {describe_status(code)}'}. Nothing is lost: {_LATER}"
 
 
 def _deliver(layout: Layout) -> None:

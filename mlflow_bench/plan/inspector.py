@@ -9,9 +9,10 @@ from types import TracebackType
 from typing import Any
 
 from mlflow_bench.errors import Refusal
-from mlflow_bench.link import BOOT, Link
 from mlflow_bench.plan.model import Parameter, WorkloadSpec
+from mlflow_bench.programs import ProgramError
 from mlflow_bench.record.worker_jobs import InspectJob
+from mlflow_bench.worker.channel import BOOT, Link
 
 _PATIENCE_S = 300
 
@@ -96,11 +97,9 @@ class Inspector:
         while not self._link.questions:
             self._link.wait(0.1)
             if self._process.poll() is not None:
-                last = self._output.read_text(errors="replace").strip()[-500:] or "it printed nothing"
-                raise Refusal(
-                    f"{self.python} ended with status {self._process.returncode} while reading the workload ({last}); "
-                    "check that it is Python 3.10 or newer and can import the file"
-                )
+                who = f"cannot read the workload (check that it is Python 3.10 or newer): {self.python}"
+                with self._output.open("rb") as output:
+                    raise ProgramError(who, output, self._process.returncode)
             if time.monotonic() > deadline:
                 raise Refusal(f"importing the workload took over {_PATIENCE_S} s; move its work into the function")
         return self._link.questions[0]

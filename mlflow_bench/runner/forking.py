@@ -11,10 +11,10 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from mlflow_bench.link import BOOT, Link
 from mlflow_bench.plan.model import Plan, VariantPlan
 from mlflow_bench.record.worker_jobs import TemplateJob
 from mlflow_bench.runner import guardian, launch
+from mlflow_bench.worker.channel import BOOT, Link
 from mlflow_bench.worker.loading import search_path
 
 _SET_SUBREAPER, _GET_SUBREAPER = 36, 37  # Of prctl.

@@ -8,10 +8,10 @@ from pathlib import Path
 import psutil
 
 from mlflow_bench.errors import Refusal
-from mlflow_bench.link import BOOT, Link
 from mlflow_bench.plan.model import VariantPlan
 from mlflow_bench.record.settings import Settings, TrialSettings
 from mlflow_bench.runner import guardian
+from mlflow_bench.worker.channel import BOOT, Link
 
 _THREADS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "VECLIB_MAXIMUM_THREADS")
 _OURS = ("MLFLOW_RUN_ID", "MLFLOW_BENCH_PARENT", "MLFLOW_BENCH_PYTHON", "MLFLOW_BENCH_CWD", "MLFLOW_BENCH_CHECKOUT")

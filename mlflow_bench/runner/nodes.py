@@ -16,38 +16,14 @@ from typing import Any
 from mlflow_bench import __version__
 from mlflow_bench.errors import Refusal
 from mlflow_bench.plan.model import Plan
-from mlflow_bench.record.events import NodeJoined, encode
+from mlflow_bench.record.events import NodeJoined
 from mlflow_bench.runner.context import Context
 from mlflow_bench.runner.diagnosis import Ending
 from mlflow_bench.runner.trial_run import TrialRun
+from mlflow_bench.worker.channel import LOST, Peer
 
 _POLL_S = 0.1
 _AFTER_A_FAILURE_S = 8.0  # For the other nodes to notice by themselves, and say what they saw.
-
-
-class _Peer:
-    def __init__(self, connection: socket.socket) -> None:
-        connection.settimeout(None)
-        self.socket = connection
-        self._unread = bytearray()
-
-    def send(self, **message: Any) -> None:
-        with suppress(OSError):  # A lost peer shows at the next receive.
-            self.socket.sendall(encode(message))
-
-    def receive(self, timeout_s: float) -> dict[str, Any] | None:
-        """None if nothing came in time; `{"lost": True}` once the peer is gone."""
-        try:
-            while b"\n" not in self._unread:
-                if not select.select([self.socket], [], [], timeout_s)[0]:
-                    return None
-                if not (data := self.socket.recv(1 << 20)):
-                    return {"lost": True}
-                self._unread += data
-            line, _, self._unread = self._unread.partition(b"\n")
-            return dict(json.loads(line))
-        except (OSError, ValueError, TypeError):
-            return {"lost": True}
 
 
 def _digest(plan: Plan) -> str:
@@ -66,7 +42,7 @@ class Followers:
 
     def __init__(self, context: Context) -> None:
         self._context = context
-        self._peers: dict[int, _Peer] = {}
+        self._peers: dict[int, Peer] = {}
 
     def gather(self) -> None:
         settings = self._context.plan.settings
@@ -88,7 +64,7 @@ class Followers:
                 if time.monotonic() > deadline:
                     raise Refusal(f"node {min(missing)} did not join; run the same command there, with its node_rank")
                 if select.select([listener], [], [], _POLL_S)[0]:
-                    self._admit(_Peer(listener.accept()[0]), missing)
+                    self._admit(Peer(listener.accept()[0]), missing)
 
     def dismiss(self, status: str) -> None:
         for peer in self._peers.values():
@@ -136,7 +112,7 @@ class Followers:
         reasons = dict.fromkeys(each.reason for each in blamed if each.reason)
         return Ending(blamed[0].status, "; ".join(reasons), blamed[0].cause)
 
-    def _admit(self, peer: _Peer, missing: set[int]) -> None:
+    def _admit(self, peer: Peer, missing: set[int]) -> None:
         hello = peer.receive(5) or {}
         if "digest" not in hello:
             peer.socket.close()
@@ -149,7 +125,7 @@ class Followers:
             raise Refusal(f"{problem}; run the same command on every node, changing only node_rank")
 
     def _take(self, node: int, report: dict[str, Any], trial: TrialRun, round: int) -> Ending:
-        if "lost" in report:
+        if report is LOST:
             return Ending("failed", f"the connection to node {node} was lost")
         self._context.journal.append_lines(report["journal"].encode())
         output = self._context.layout.output(trial.variant.id, round)
@@ -175,7 +151,7 @@ def follow(context: Context, prepared: dict[int, dict[str, Any]], facts: dict[st
         while True:
             context.check()
             order = orders.pop() if orders else leader.receive(_POLL_S) or {}
-            if "lost" in order:
+            if order is LOST:
                 context.progress.say("the connection to node 0 was lost")
                 return "failed"
             if order.get("status") == "refused":
@@ -204,14 +180,14 @@ def follow(context: Context, prepared: dict[int, dict[str, Any]], facts: dict[st
             )
 
 
-def _connect(context: Context) -> _Peer:
+def _connect(context: Context) -> Peer:
     settings = context.plan.settings
     deadline = time.monotonic() + settings.timeout
     context.progress.say("waiting for node 0")
     while True:
         context.check()
         try:
-            return _Peer(socket.create_connection((settings.master_addr, settings.master_port + 1), timeout=2))
+            return Peer(socket.create_connection((settings.master_addr, settings.master_port + 1), timeout=2))
         except OSError as error:
             if time.monotonic() > deadline or isinstance(error, socket.gaierror):
                 raise Refusal(f"cannot reach node 0 at {settings.master_addr} ({error}); check master_addr") from None

@@ -11,7 +11,6 @@ from typing import Any
 
 import psutil
 
-from mlflow_bench.link import Link
 from mlflow_bench.plan.model import VariantPlan
 from mlflow_bench.probes.tree import descendants
 from mlflow_bench.programs import read_ends
@@ -21,6 +20,7 @@ from mlflow_bench.redaction import redact
 from mlflow_bench.runner import checkouts, diagnosis, guardian, launch
 from mlflow_bench.runner.context import Context
 from mlflow_bench.runner.diagnosis import Ending
+from mlflow_bench.worker.channel import Link
 
 TICK_S = 0.05
 _COLLECT_EVERY_S = 0.25

@@ -1,12 +1,17 @@
 """The plugin that MLflow loads in every process that imports it. It must be quick, and disturb no program."""
 
+import argparse
+import json
 import os
 import sys
 import threading
+from collections.abc import Sequence
 from contextlib import suppress
+from pathlib import Path
 
 _OFF = "MLFLOW_BENCH_DISABLE_TAGS"
 _PATIENCE_S = 0.035
+_EXAMPLE = '{"partition": "gpu", "time": 60}'
 
 
 class ProjectContext:
@@ -23,8 +28,9 @@ class ProjectContext:
             if "run" in sys.argv[1:] and "mlflow" in sys.argv[0]:
                 os.environ["MLFLOW_BENCH_PYTHON"] = sys.executable
                 os.environ["MLFLOW_BENCH_CWD"] = os.path.abspath(os.curdir)
-                if any("bench-slurm" in each for each in sys.argv):
-                    _refuse_bad_backend_config()
+                if any("bench-slurm" in each for each in sys.argv) and (problem := _backend_problem(sys.argv[1:])):
+                    print(f"error: {problem}", file=sys.stderr)
+                    sys.exit(2)
 
     def in_context(self) -> bool:
         return os.environ.get(_OFF, "").strip().lower() in ("", "0", "false", "no", "off")
@@ -42,14 +48,6 @@ class ProjectContext:
         for source in (_interpreter, _packages, _host, _nvidia_cards):
             with suppress(Exception):
                 self._found.update(source())
-
-
-def _refuse_bad_backend_config() -> None:
-    from mlflow_bench.store.backend_config import problem
-
-    if found := problem(sys.argv[1:]):
-        print(f"error: {found}", file=sys.stderr)
-        sys.exit(2)
 
 
 def _interpreter() -> dict[str, str]:
@@ -74,7 +72,6 @@ def _host() -> dict[str, str]:
 def _nvidia_cards(folder: str = "/proc/driver/nvidia") -> dict[str, str]:
     """From the driver's files. Starting NVML can take seconds, and would leave it open in a process that may fork."""
     import re
-    from pathlib import Path
 
     version = re.search(r"Kernel Module.*?\s(\d+\.[\d.]+)", Path(folder, "version").read_text())
     found = {}
@@ -84,3 +81,25 @@ def _nvidia_cards(folder: str = "/proc/driver/nvidia") -> dict[str, str]:
         if version:
             found[f"accelerator.{index}.driver"] = version[1]
     return found
+
+
+def _backend_problem(arguments: Sequence[str]) -> str | None:
+    """MLflow reads `--backend-config` before it loads any backend, and shows a traceback for a bad one."""
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
+    parser.add_argument("-b", "--backend")
+    parser.add_argument("-c", "--backend-config")
+    options, _ = parser.parse_known_args(arguments)
+    given = options.backend_config
+    if options.backend != "bench-slurm" or given is None:
+        return None
+    try:
+        config = json.loads(Path(given).read_text(encoding="utf-8") if given.endswith(".json") else given)
+    except OSError as error:
+        return f"cannot read {given}: {error.strerror}; check the path"
+    except ValueError as error:
+        if not given.endswith(".json"):
+            return f"--backend-config must be a file that ends in .json, or JSON such as '{_EXAMPLE}'"
+        if isinstance(error, UnicodeError) or "BOM" in str(error):
+            return f"MLflow reads {given} only as UTF-8 without a BOM; give it as -P slurm={given} instead"
+        return f"{given} is not valid JSON ({error}); write it as {_EXAMPLE}"
+    return None if isinstance(config, dict) else f"--backend-config must hold one object, such as {_EXAMPLE}"

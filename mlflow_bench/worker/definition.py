@@ -14,8 +14,8 @@ from mlflow_bench.errors import Refusal
 from mlflow_bench.record.metrics import Metric, declaration_problem
 
 if TYPE_CHECKING:
-    from mlflow_bench.worker.case import Case
     from mlflow_bench.worker.gpu_defaults import GpuDefaults
+    from mlflow_bench.worker.recorder import Case
     from mlflow_bench.worker.trial import Trial
 
 T = TypeVar("T")

@@ -20,12 +20,12 @@ from mlflow_bench.record.events import Cause, Environment, Exit, Preparing
 from mlflow_bench.record.metrics import Metrics
 from mlflow_bench.record.worker_jobs import Job, PrepareJob, TrialJob, VariantJob, read_job
 from mlflow_bench.worker import checkout, environment, ranks
-from mlflow_bench.worker.case import Case, Variant
 from mlflow_bench.worker.channel import Channel
 from mlflow_bench.worker.definition import Workload
 from mlflow_bench.worker.loading import load, search_path
 from mlflow_bench.worker.paced_loop import PacedLoop
 from mlflow_bench.worker.profiling import ProfilingChannel
+from mlflow_bench.worker.recorder import Case, Variant
 from mlflow_bench.worker.schema import build_config, describe, describe_fields
 from mlflow_bench.worker.trial import Skipped, Trial
 

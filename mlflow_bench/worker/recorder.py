@@ -1,4 +1,4 @@
-"""What both a trial and the `prepare` hook can put on record about a variant."""
+"""What the `prepare` hook is given, and what both it and a trial can put on record about a variant."""
 
 from __future__ import annotations
 
@@ -6,14 +6,17 @@ import shutil
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import SupportsFloat
+from typing import Any, Generic, SupportsFloat, TypeVar
 
 from mlflow_bench.errors import Refusal
-from mlflow_bench.record.events import Annotation, Effective, Facts, Values, Warned
-from mlflow_bench.record.worker_jobs import VisibleSettings
+from mlflow_bench.record.events import Annotation, Effective, Event, Facts, OnlyPrepared, Shared, Skip, Values, Warned
+from mlflow_bench.record.worker_jobs import VariantJob, VisibleSettings
 from mlflow_bench.worker import checkout, devices
 from mlflow_bench.worker.step import check_name, number
+
+C = TypeVar("C")
 
 
 class Recorder:
@@ -100,3 +103,46 @@ def _plain(value: object) -> object:
     if isinstance(value, (list, tuple)):
         return [_plain(each) for each in value]
     return value if value is None or isinstance(value, (bool, int, float, str)) else str(value)
+
+
+class Variant(Recorder, Generic[C]):
+    """One variant of the case that is being prepared.
+
+    Attributes:
+        name: The variant's name.
+        config: Its parameters.
+        named: The user asked for it, so refuse it if it cannot run, and do not skip it.
+    """
+
+    def __init__(self, emit: Callable[[Event], None], job: VariantJob, config: C) -> None:
+        super().__init__(lambda event: emit(replace(event, variant=job.id)), job.settings, Path(job.artifacts))
+        self._emit = emit
+        self._id = job.id
+        self.name = job.name
+        self.named = job.named
+        self.config = config
+
+    def share(self, **values: Any) -> None:
+        """Hand JSON values to this variant's trials, which find them in `trial.prepared`."""
+        self._emit(Shared(values, variant=self._id))
+
+    def skip(self, reason: str) -> None:
+        """Run no trial of this variant, and list it as skipped."""
+        self._emit(Skip(str(reason), variant=self._id))
+
+    def finish(self) -> None:
+        """Run no trial of this variant, because preparing it (a build, say) was all that was asked."""
+        self._emit(OnlyPrepared(variant=self._id))
+
+
+@dataclass(frozen=True)
+class Case(Generic[C]):
+    """Attributes:
+    variants: Those that run under this interpreter. With several, the hook runs once under each.
+    folder: Shared by all variants of the case, whatever their interpreter; removed at the end.
+    cache: Kept between benchmarks, for what is slow to build.
+    """
+
+    variants: tuple[Variant[C], ...]
+    folder: Path
+    cache: Path

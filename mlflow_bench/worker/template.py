@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import ctypes
 import importlib
+import mmap
 import os
+import re
 import sys
 from contextlib import suppress
 from pathlib import Path
@@ -12,11 +14,17 @@ from types import ModuleType
 
 from mlflow_bench.garbage import collected_afterwards
 from mlflow_bench.record.worker_jobs import PrepareJob, TemplateJob, read_job
-from mlflow_bench.worker import pages
 from mlflow_bench.worker.channel import Channel
 
 # pyarrow starts it, and transformers imports pyarrow. It only returns freed memory; a fork does that by itself.
 _DISPENSABLE_THREAD = "jemalloc_bg_thd"
+_POPULATE_READ, _POPULATE_WRITE = 22, 23  # Of madvise, since Linux 5.14.
+_ENTRY_BYTES = 8
+# By the top byte of a page's entry in pagemap: present, anonymous and ours alone; present and anything else.
+# The second takes in the kernel's page of zeros, which costs nothing until it is written to.
+_KINDS = re.compile(rb"(\x81+)|[\x80\x82-\xff]+")
+
+Stretch = tuple[int, int, int]
 
 
 def serve(folder: str) -> str:
@@ -32,12 +40,12 @@ def serve(folder: str) -> str:
             importlib.import_module(module)
     try:
         obstacle = _obstacle(ours)
-        stretches = pages.resident()
+        stretches = _resident_pages()
     except ChildProcessError:
         obstacle, stretches = "the calling program ignores SIGCHLD", []
     except OSError as error:
         obstacle, stretches = f"{error.filename} cannot be read", []
-    if not obstacle and not pages.claim(stretches[:10]):
+    if not obstacle and not _claim_pages(stretches[:10]):
         obstacle = "forking needs Linux 5.14 or newer"
     request = channel.ask("ready", obstacle=obstacle, files=_files())
     while pid := _fork_orphan(request["variable"], request["mark"]):
@@ -49,7 +57,7 @@ def serve(folder: str) -> str:
     os.dup2(output, 2)
     os.close(output)
     if not isinstance(read_job(Path(request["folder"])), PrepareJob):  # Its time and memory are in no figure.
-        pages.claim(stretches)
+        _claim_pages(stretches)
     if random := sys.modules.get("numpy.random"):
         random.seed()
     if torch := sys.modules.get("torch"):
@@ -119,3 +127,30 @@ def _overwrite(variable: str, value: str) -> None:
     assert len(value) == len(os.environ[variable])
     ctypes.memmove(getenv(variable.encode()), value.encode(), len(value))
     os.environ[variable] = value
+
+
+def _resident_pages() -> list[Stretch]:
+    """The address, length and advice for each stretch of this process's resident pages."""
+    stretches = []
+    with open("/proc/self/maps", "rb") as maps, open("/proc/self/pagemap", "rb", buffering=0) as pagemap:
+        for line in maps.readlines():
+            addresses, access = line.split()[:2]
+            if access.startswith(b"r") and b"[v" not in line:
+                first, end = (int(each, 16) // mmap.PAGESIZE for each in addresses.split(b"-"))
+                entries = os.pread(pagemap.fileno(), (end - first) * _ENTRY_BYTES, first * _ENTRY_BYTES)
+                for found in _KINDS.finditer(entries[_ENTRY_BYTES - 1 :: _ENTRY_BYTES]):
+                    advice = _POPULATE_WRITE if found[1] and b"w" in access else _POPULATE_READ
+                    stretches.append(((first + found.start()) * mmap.PAGESIZE, len(found[0]) * mmap.PAGESIZE, advice))
+    return stretches
+
+
+def _claim_pages(stretches: list[Stretch]) -> bool:
+    """Give a fork the resident memory of a process that started from scratch. False if the kernel cannot.
+
+    A fork leaves out the pages of libraries, so its resident size reads low. It shares all others with its parent, and
+    pays for a copy at its first write to each, which may fall in a timed step.
+    """
+    madvise = ctypes.CDLL(None).madvise
+    madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
+    # One that has been freed since it was listed fails, and is not missed.
+    return 0 in [madvise(*each) for each in stretches]
