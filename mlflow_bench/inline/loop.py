@@ -8,9 +8,8 @@ from mlflow_bench.errors import Refusal
 from mlflow_bench.inline.guard import Guard
 from mlflow_bench.inline.step import TrackedStep
 from mlflow_bench.record.events import EnergyWindow, Event
-from mlflow_bench.worker.loop import Loop
+from mlflow_bench.worker.loop import MIN_TIMED_SHARE, Loop, Window
 from mlflow_bench.worker.step import Step
-from mlflow_bench.worker.windows import MIN_TIMED_SHARE, Window
 
 # A gap between two steps that is long enough for other work, such as an evaluation.
 _GAP_S = 0.002

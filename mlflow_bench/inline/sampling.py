@@ -9,7 +9,7 @@ from mlflow_bench.inline.loop import OpenLoop
 from mlflow_bench.probes.energy.sensors import POLL_S, open_sensors
 from mlflow_bench.record.events import NoWindow, Probes
 from mlflow_bench.runner.monitor import Monitor
-from mlflow_bench.worker.windows import MIN_TIMED_SHARE
+from mlflow_bench.worker.loop import MIN_TIMED_SHARE
 
 # After this long with no step, what child processes do is no longer counted as the steps' work.
 _REST_S = 1.0

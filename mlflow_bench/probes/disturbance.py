@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import psutil
 
 from mlflow_bench.probes.cards.card import attempt
-from mlflow_bench.worker.rss import MIB
+from mlflow_bench.worker.host_memory import MIB
 
 _SHORTEST_S = 1.0  # CPU times tick too coarsely to judge less.
 _BUSY_SHARE = 0.15

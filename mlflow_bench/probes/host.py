@@ -11,8 +11,7 @@ from pathlib import Path
 
 import psutil
 
-from mlflow_bench.worker.host_memory import free_host_bytes
-from mlflow_bench.worker.rss import MIB
+from mlflow_bench.worker.host_memory import MIB, free_host_bytes
 
 # On macOS, psutil also raises the last two: where the system's structures are newer than it, or access is denied.
 PSUTIL_FAILURES = (psutil.Error, OSError, RuntimeError, SystemError)

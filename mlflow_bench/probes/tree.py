@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import psutil
 
 from mlflow_bench.probes.host import PSUTIL_FAILURES
-from mlflow_bench.worker.rss import MIB
+from mlflow_bench.worker.host_memory import MIB
 
 _LISTS_CHILDREN = os.path.exists("/proc/thread-self/children")
 _FORKED_WITHOUT_EXEC = 0x40  # Among the flags in /proc/PID/stat.

@@ -17,7 +17,7 @@ from mlflow_bench.programs import read_ends
 from mlflow_bench.record.events import STEP_PREFIX, Beat, Event, Exit, Shared, from_record
 from mlflow_bench.record.worker_jobs import PrepareJob, TrialJob
 from mlflow_bench.redaction import redact
-from mlflow_bench.runner import checkouts, diagnosis, guardian, launch
+from mlflow_bench.runner import checkouts, diagnosis, forking, guardian
 from mlflow_bench.runner.context import Context
 from mlflow_bench.runner.diagnosis import Ending
 from mlflow_bench.worker.channel import Link
@@ -53,9 +53,9 @@ class WorkerProcess:
         self._paused: set[psutil.Process] = set()
         self._progress_s = self._collected_s = time.monotonic()
         self._last_word_s: float | None = None
-        self._process = context.forker.fork(self.link.folder, self._mark) or launch.spawn(
-            launch.command(settings, common, self.link.folder, self._world_size),
-            launch.environment(variant, common, self._world_size) | env,
+        self._process = context.forker.fork(self.link.folder, self._mark) or forking.spawn(
+            forking.command(settings, common, self.link.folder, self._world_size),
+            forking.environment(variant, common, self._world_size) | env,
             self.link,
             self._mark,
         )

@@ -8,7 +8,7 @@ from typing import Any
 
 from mlflow_bench.errors import Refusal
 from mlflow_bench.record.events import UNSEEN
-from mlflow_bench.worker.rss import MIB
+from mlflow_bench.worker.host_memory import MIB
 
 
 class Device:

@@ -1,8 +1,10 @@
-"""The host's free memory, as a worker with only the standard library can read it."""
+"""The host's free memory and this process's peak, as a worker with only the standard library can read them."""
 
 from __future__ import annotations
 
 import os
+import resource
+import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -12,6 +14,7 @@ _CGROUPS = {
     "": ("memory.max", "memory.current", ""),
     "memory": ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
 }
+MIB = 2**20
 
 
 def free_host_bytes() -> int:
@@ -43,3 +46,37 @@ def _room(folder: Path, limit: str, use: str, total: str) -> int:
         cached = int(stat[f"{total}inactive_file"]) + int(stat[f"{total}active_file"])
         room -= int((folder / use).read_text()) - cached
     return max(room, 0)
+
+
+def lifetime_peak_mib() -> float:
+    return peak_mib(resource.getrusage(resource.RUSAGE_SELF))
+
+
+def peak_mib(usage: resource.struct_rusage) -> float:
+    return usage.ru_maxrss / (MIB if sys.platform == "darwin" else 1024)
+
+
+class ResidentPeak:
+    """Exact on Linux, whose high-water mark can be reset.
+
+    Elsewhere the mark is known only if it rose since the reset; the runner's samples cover the rest.
+    """
+
+    def __init__(self) -> None:
+        self._exact = False
+        self._floor_mib = 0.0
+
+    def reset(self) -> None:
+        try:
+            with open("/proc/self/clear_refs", "w") as file:
+                file.write("5")
+            self._exact = True
+        except OSError:
+            self._floor_mib = lifetime_peak_mib()
+
+    def read_mib(self) -> float | None:
+        if self._exact:
+            with open("/proc/self/status", "rb") as file:
+                return next((int(line.split()[1]) / 1024 for line in file if line.startswith(b"VmHWM:")), None)
+        peak = lifetime_peak_mib()
+        return peak if peak > self._floor_mib else None

@@ -1,17 +1,24 @@
-"""Putting a trial's steps on record. A worker and a tracked loop share this, and differ in who sets the pace."""
+"""Putting a trial's steps on record, and sustaining a stretch of work for long enough for an energy sensor.
+
+A worker and a tracked loop share this, and differ in who sets the pace.
+"""
 
 from __future__ import annotations
 
+import math
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any
 
-from mlflow_bench.record.events import Event, MemoryPeaks, StepTimed
+from mlflow_bench.record.events import EnergyWindow, Event, MemoryPeaks, StepTimed
 from mlflow_bench.record.metrics import Metrics
-from mlflow_bench.worker import devices
+from mlflow_bench.worker import devices, ranks
 from mlflow_bench.worker.memory import Peaks
 from mlflow_bench.worker.step import Step
+
+# A sensor cannot tell timed work from the rest of a window, so the rest must be small.
+MIN_TIMED_SHARE = 0.95
 
 
 class Loop(ABC):
@@ -84,3 +91,51 @@ class Loop(ABC):
     def _emit_memory(self, device_fields: dict[str, Any]) -> None:
         peaks = Peaks() if self.only_children else self.peaks
         self.emit(MemoryPeaks(peaks.overall_mib, peaks.stages_mib, warmup_mib=peaks.warmup_mib, **device_fields))
+
+
+class Window:
+    """Counts passes from now on. Its clock is the system-wide one that the runner samples by."""
+
+    def __init__(self, label: str, minus: str | None = None) -> None:
+        self._label = label
+        self._minus = minus
+        self._start_s = self._end_s = time.monotonic()
+        self.count = 0
+        self._timed_s = 0.0
+        self._tokens = 0.0
+        self._planned = 1
+
+    def add(self, timed_s: float, tokens: float = 0.0) -> None:
+        self._end_s = time.monotonic()
+        self.count += 1
+        self._timed_s += timed_s
+        # Overlapping work was under way before its first step was begun.
+        self._start_s = min(self._start_s, self._end_s - self._timed_s)
+        self._tokens += tokens
+
+    @property
+    def length_s(self) -> float:
+        return self._end_s - self._start_s
+
+    @property
+    def timed_share(self) -> float:
+        return self._timed_s / self.length_s
+
+    def wants_more(self, length_s: float) -> bool:
+        """Ranks must make the same number of passes, so they agree on a count, and seldom."""
+        if self.count >= self._planned:
+            missing = math.ceil((length_s - self.length_s) * self.count / self.length_s)
+            self._planned += max(0, int(ranks.largest(missing)))
+        return self.count < self._planned
+
+    def event(self) -> EnergyWindow:
+        return EnergyWindow(
+            self._label, self._minus, self._start_s, self._end_s, self.count, self._timed_s, self._tokens
+        )
+
+
+def sustain(window: Window, work: Callable[[], object], length_s: float) -> None:
+    while window.wants_more(length_s):
+        start_s = time.monotonic()
+        work()
+        window.add(time.monotonic() - start_s)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from mlflow_bench.worker.devices import Device
-from mlflow_bench.worker.rss import ResidentPeak, lifetime_peak_mib
+from mlflow_bench.worker.host_memory import ResidentPeak, lifetime_peak_mib
 
 
 class Peaks:

@@ -12,10 +12,9 @@ from mlflow_bench.record.events import Beat, NoWindow
 from mlflow_bench.record.worker_jobs import VisibleSettings
 from mlflow_bench.worker import ranks
 from mlflow_bench.worker.channel import Channel
-from mlflow_bench.worker.loop import Loop
-from mlflow_bench.worker.rss import lifetime_peak_mib
+from mlflow_bench.worker.host_memory import lifetime_peak_mib
+from mlflow_bench.worker.loop import MIN_TIMED_SHARE, Loop, Window, sustain
 from mlflow_bench.worker.step import Step
-from mlflow_bench.worker.windows import MIN_TIMED_SHARE, Window, sustain
 
 # Those of a progress bar and of torch.compile do none of a step's work.
 _HARMLESS_THREADS = {"TMonitor", "InductorSubproc", "subproc_worker_timer"}

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, SupportsFloat
 
 from mlflow_bench.errors import Refusal
 from mlflow_bench.record.metrics import Use, name_problem
-from mlflow_bench.worker.rss import peak_mib
+from mlflow_bench.worker.host_memory import peak_mib
 
 if TYPE_CHECKING:
     from resource import struct_rusage

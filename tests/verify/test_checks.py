@@ -79,7 +79,7 @@ def test_a_stage_that_does_not_wait_for_the_device_fails(check):
 
 def test_a_peak_that_is_counted_twice_fails(check):
     twice = """
-        from mlflow_bench.worker.rss import ResidentPeak
+        from mlflow_bench.worker.host_memory import ResidentPeak
         read = ResidentPeak.read_mib
         ResidentPeak.read_mib = lambda self: 2 * read(self)
     """
