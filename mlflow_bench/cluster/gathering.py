@@ -1,4 +1,4 @@
-"""Copying the cases' journals into the benchmark's, each line once.
+"""Where the cases' journals are, and copying them into the benchmark's, each line once.
 
 A copied line is marked with its case. So the benchmark's journal itself says how far each case has been copied,
 wherever a gatherer was killed.
@@ -7,14 +7,29 @@ wherever a gatherer was killed.
 import json
 import re
 from collections import Counter
+from dataclasses import dataclass
 from itertools import islice
+from pathlib import Path
 
-from mlflow_bench.cluster.layout import CaseLayout
 from mlflow_bench.record.events import Facts, NodeJoined, as_record, encode, from_record
 from mlflow_bench.results.journal import Journal
 from mlflow_bench.results.layout import Layout
 
 _MARK = re.compile(rb',"of_case":(\d+)\}\n')
+
+
+@dataclass(frozen=True)
+class CaseLayout(Layout):
+    """Outputs and artifacts go where they always do. The journal is the case's own, and its jobs add to it in turn."""
+
+    case: int
+
+    @property
+    def journal(self) -> Path:
+        return self.folder / "jobs" / f"case-{self.case}" / "journal.jsonl"
+
+    def logs(self, job_name: str) -> Path:
+        return self.journal.parent / job_name
 
 
 class Gatherer:

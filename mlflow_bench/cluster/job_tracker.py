@@ -6,9 +6,8 @@ from collections.abc import Callable
 
 from mlflow_bench.cluster import slurm
 from mlflow_bench.cluster.config import SlurmConfig
-from mlflow_bench.cluster.endings import explain
-from mlflow_bench.cluster.gathering import Gatherer
-from mlflow_bench.cluster.layout import CaseLayout
+from mlflow_bench.cluster.gathering import CaseLayout, Gatherer
+from mlflow_bench.cluster.slurm import explain
 from mlflow_bench.record.events import End, Header, JobEnd, JobSubmitted, Resumed
 from mlflow_bench.results.completed import Completed, read_completed
 from mlflow_bench.results.journal import Journal, read_journal

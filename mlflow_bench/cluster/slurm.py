@@ -7,13 +7,14 @@ import shutil
 import subprocess
 import sys
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager, redirect_stderr
+from contextlib import contextmanager, redirect_stderr, suppress
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 
 from mlflow_bench.cluster.config import SlurmConfig
 from mlflow_bench.errors import Refusal
+from mlflow_bench.programs import last_lines, read_ends
 
 _JOB = str(Path(__file__).parents[1] / "job.py")
 _PATIENCE_S = 90
@@ -30,6 +31,20 @@ _OVER = {
 }
 _VARIABLE_NAMES = {"time": "TIMELIMIT", "mem": "MEM_PER_NODE", "no_requeue": "REQUEUE", "array": "ARRAY_INX"}
 _KEPT_INSIDE_A_JOB = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT")
+_TAIL_BYTES = 2**14
+_WORDS = {
+    "CANCELLED": "was cancelled",
+    "PREEMPTED": "was pre-empted",
+    "TIMEOUT": "ran out of time",
+    "DEADLINE": "missed its deadline",
+    "NODE_FAIL": "lost its node",
+    "BOOT_FAIL": "lost its node",
+    "OUT_OF_MEMORY": "ran out of memory",
+    "FAILED": "failed",
+    "COMPLETED": "was stopped",
+    "UNKNOWN": "is no longer known to Slurm",
+}
+_LOGGED_CAUSES = {"TIME LIMIT": "TIMEOUT", "PREEMPTION": "PREEMPTED", "NODE FAILURE": "NODE_FAIL"}
 
 
 class SlurmError(Refusal):
@@ -157,3 +172,28 @@ def _missing(program: str) -> SlurmError:
 
 def _words(stderr: str) -> str:
     return "; ".join(re.sub(r"^\w+: (error: )?", "", line) for line in stderr.strip().splitlines())[:500]
+
+
+def explain(queued: Queued | None, logs: Path) -> tuple[str, str]:
+    """Slurm's state, and a sentence. For a job that Slurm has forgotten, they come from what it wrote in the log."""
+    text = "\n".join(_tail(path) for path in sorted(logs.glob("*_log.out")))
+    refusals = re.findall(r"^error: (.+)", text, re.MULTILINE)
+    state = queued.state if queued else "FAILED" if refusals else "UNKNOWN"
+    if queued is None and (notice := re.search(r"\*\*\* JOB \d+ ON \S+ CANCELLED AT (.*)", text)):
+        state = next((each for cause, each in _LOGGED_CAUSES.items() if cause in notice[1]), "CANCELLED")
+    ids = [queued.id] if queued else [path.name.partition("_")[0] for path in logs.glob("*_submission.sh")]
+    sentence = f"{f'Slurm job {ids[0]}' if ids else 'its Slurm job'} {_WORDS[state]}"
+    if state == "FAILED":
+        if refusals:
+            sentence += f": {refusals[0]}"
+        elif own := [line for line in text.splitlines() if line.strip() and not line.startswith(("srun:", "slurm"))]:
+            sentence += f": {last_lines(own[-1])} (its log is in {logs})"
+        else:
+            sentence += " without a log; set MLFLOW_BENCH_HOME to a folder that the nodes share"
+    return state, sentence
+
+
+def _tail(path: Path) -> str:
+    with suppress(OSError), path.open("rb") as file:
+        return read_ends(file, 0, _TAIL_BYTES)
+    return ""

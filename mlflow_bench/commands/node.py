@@ -8,7 +8,7 @@ from itertools import chain
 from pathlib import Path
 
 from mlflow_bench.cluster import slurm
-from mlflow_bench.cluster.layout import CaseLayout
+from mlflow_bench.cluster.gathering import CaseLayout
 from mlflow_bench.commands.resume import hardware, plan_again, prepare_again, require_same, require_same_packages
 from mlflow_bench.errors import Refusal
 from mlflow_bench.plan.model import Plan

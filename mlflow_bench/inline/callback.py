@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 from transformers import TrainerCallback
 
+from mlflow_bench.inline.loop import TrackedStep
 from mlflow_bench.inline.session import Session, track
-from mlflow_bench.inline.step import TrackedStep
 
 if TYPE_CHECKING:
     from mlflow_bench.api import BenchmarkResult

@@ -1,25 +1,27 @@
 """`track`: one block of the user's code as a benchmark of one round."""
 
+import inspect
 import os
 import socket
 import sys
 import time
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from types import TracebackType
+from typing import Any
 
 from mlflow_bench.errors import Refusal
-from mlflow_bench.inline import merging
-from mlflow_bench.inline.exchange import Exchange, Place, find_place
-from mlflow_bench.inline.guard import Guard, explain, say
+from mlflow_bench.inline import exchange
+from mlflow_bench.inline.exchange import Exchange, Place, RankReport, find_place
+from mlflow_bench.inline.guard import Guard, GuardedWriter, explain, say
 from mlflow_bench.inline.handover import destination, hand_over
 from mlflow_bench.inline.loop import OpenLoop
-from mlflow_bench.inline.merging import RankReport
-from mlflow_bench.inline.options import TrackOptions, check
 from mlflow_bench.inline.sampling import Sampler
 from mlflow_bench.inline.tracked_trial import LOOP_SETTINGS, TrackedTrial
-from mlflow_bench.inline.writer import GuardedWriter
+from mlflow_bench.plan import values
+from mlflow_bench.plan.options import RawValue
+from mlflow_bench.plan.vocabulary import SETTINGS, TRIAL_SETTINGS
 from mlflow_bench.record.events import (
     End,
     Environment,
@@ -45,6 +47,55 @@ DEFAULT_STEPS = 10_000
 # How long rank 0 waits for the other ranks. After an exception they may be waiting for it in turn.
 _FOR_RANKS_S = 60.0
 _FOR_RANKS_AFTER_ERROR_S = 3.0
+_LONGEST_NAME = 200
+
+
+@dataclass(frozen=True)
+class TrackOptions:
+    """`steps` is None where the user gave none. `caller` is the file whose commit is recorded."""
+
+    name: str
+    variant: str
+    warmup: int
+    steps: int | None
+    params: Mapping[str, object]
+    settings: Settings
+    wait_s: float
+    caller: str
+
+
+def check(
+    name: str, variant: str, warmup: int, steps: int | None, params: Any, wait: float, **settings: Any
+) -> TrackOptions:
+    for what, text in (("name", name), ("variant", variant)):
+        if not (isinstance(text, str) and text.strip() and len(text) <= _LONGEST_NAME):
+            raise Refusal(f"track's {what} must be text of 1 to {_LONGEST_NAME} characters, not {text!r:.80}")
+    if params is not None and not isinstance(params, Mapping):
+        raise Refusal(f"track's params must be a mapping, not {type(params).__name__}; try params=vars(...)")
+    if not (isinstance(wait, (int, float)) and 0 <= wait <= 86_400):
+        raise Refusal(f"track's wait must be 0 to 86,400 seconds, not {wait!r}")
+
+    def typed(setting: str, value: object) -> Any:
+        return values.coerce((SETTINGS | TRIAL_SETTINGS)[setting], RawValue(value, "track"))
+
+    return TrackOptions(
+        name=name.strip(),
+        variant=variant.strip(),
+        warmup=typed("warmup", warmup),
+        steps=None if steps is None else typed("steps", steps),
+        params={str(key): value for key, value in (params or {}).items()},
+        settings=Settings(rounds=1, **{setting: typed(setting, value) for setting, value in settings.items()}),
+        wait_s=wait,
+        caller=_caller(),
+    )
+
+
+def _caller() -> str:
+    """A notebook's cell has no file, so it stands for an uncommitted one in the current folder."""
+    frame = inspect.currentframe()
+    while frame and frame.f_globals.get("__name__", "").startswith("mlflow_bench.inline."):
+        frame = frame.f_back
+    return str((frame and frame.f_globals.get("__file__")) or Path("notebook").absolute())
 
 
 def track(
@@ -236,14 +287,14 @@ class Session:
         writer, options = self._writer, self.options
         if options.steps is None and self.loop.passes > self.loop.done and self.loop.measured == DEFAULT_STEPS:
             self.guard.warn(f"only the first {DEFAULT_STEPS:,} steps were measured; track(steps=...) sets that")
-        for event in merging.merge(reports, self._place.world_size):
+        for event in exchange.merge(reports, self._place.world_size):
             if isinstance(event, Warned) and event.rank == 0:
                 self.guard.warn(event.message)
             else:
                 writer.append(event)
         with self.guard:
             writer.emit(Environment(environment.facts()))
-        status, reason = merging.ending(reports)
+        status, reason = exchange.ending(reports)
         writer.append(TrialEnd(status, reason, time.time()))
         writer.append(End("interrupted" if status == "interrupted" else "finished", time.time()))
         writer.close()

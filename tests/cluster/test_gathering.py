@@ -6,8 +6,7 @@ from contextlib import closing
 
 import pytest
 
-from mlflow_bench.cluster.gathering import Gatherer
-from mlflow_bench.cluster.layout import CaseLayout
+from mlflow_bench.cluster.gathering import CaseLayout, Gatherer
 from mlflow_bench.record.events import Tracked, encode
 from mlflow_bench.results.journal import Journal
 from mlflow_bench.results.layout import Layout

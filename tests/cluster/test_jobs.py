@@ -14,7 +14,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from mlflow_bench.cluster.endings import explain
+from mlflow_bench.cluster.slurm import explain
 from tests.cluster.login import Cluster
 from tests.support.bench import ROOT, SIZED, wait_for
 from tests.support.slurm import running_slurm, two_free_ports

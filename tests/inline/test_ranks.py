@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from mlflow_bench.inline.merging import RankReport, merge
+from mlflow_bench.inline.exchange import RankReport, merge
 from mlflow_bench.record.events import Probes
 from mlflow_bench.results.energy import energy_summary
 from tests.support.scripts import local_results, python

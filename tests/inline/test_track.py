@@ -152,7 +152,7 @@ def test_each_misuse_is_one_warning_and_costs_only_itself(capsys):
         step.log(late=1)
     trial.record(after=1)
     assert bodies == 30 and trial.result.passed
-    assert set(series(trial)) == {"time_ms", "fetch_ms", "loss"}
+    assert set(series(trial)) == {"time_ms", "fetch_ms", "other_ms", "loss"}
     said = [line for line in capsys.readouterr().err.splitlines() if "warning:" in line]
     assert len(said) == len(set(said)) == 11
     assert sum("pass@1" in each for each in trial.result.variant().warnings) == 1
