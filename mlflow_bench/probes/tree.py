@@ -59,7 +59,8 @@ def working_descendants(pid: int) -> list[psutil.Process]:
     found = []
     for process in descendants(pid):
         with suppress(*PSUTIL_FAILURES):
-            if (words := process.cmdline()) and not any(each in " ".join(words) for each in _HOUSEKEEPERS):
+            command = " ".join(process.cmdline())
+            if process.status() != psutil.STATUS_ZOMBIE and not any(each in command for each in _HOUSEKEEPERS):
                 found.append(process)
     return found
 

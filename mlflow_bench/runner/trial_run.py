@@ -103,9 +103,8 @@ class TrialRun:
             self._close()
 
     def look_at_background(self) -> str | None:
-        """What works between its steps, if anything has so far."""
-        if self.waiting_for != "measured":
-            self.background.look(self.pids, self.questions[0])
+        """Tell why lockstep would flatter it, if anything has shown that. Every round waits as the first does."""
+        self.background.look(self.pids, self.questions[0], for_waits=self._round == 0)
         return self.background.working
 
     def pause(self) -> None:
@@ -126,7 +125,9 @@ class TrialRun:
     def _answer(self, lockstep: bool) -> dict[str, Any]:
         if self.waiting_for == "ready":
             self._monitor.begin_measuring(self.questions)
-            return {"lockstep": lockstep}
+            # A wait shows only in a step that follows another without a pause, and a short warm-up has none.
+            unproven = self._round == 0 and self._context.plan.settings.schedule == "auto"
+            return {"lockstep": lockstep, "first_turn_steps": 2 if unproven and self.variant.settings.warmup < 2 else 1}
         if self.waiting_for == "measured":
             sampled = self._monitor.end_measuring(self.questions) and not self._lockstep
             window_s = 0.0 if self.profiled else self._monitor.window_s(self._context.plan.settings.energy_window)

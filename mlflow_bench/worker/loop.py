@@ -25,7 +25,6 @@ class Loop(ABC):
     """Attributes:
     emit: Puts an event of this trial and rank on record.
     done: The steps that have ended, with warm-up.
-    fetches: Steps get their batches from a loader.
     only_children: This process is a client, so its own memory and CPU time are left out.
     metrics: What the logged values mean.
     """
@@ -35,7 +34,6 @@ class Loop(ABC):
         self.device = devices.Device()
         self.peaks = Peaks()
         self.done = 0
-        self.fetches = False
         self.only_children = False
         self.metrics = Metrics()
         self._warmup = warmup

@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import resource
 import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from mlflow_bench.errors import Refusal
@@ -28,6 +32,49 @@ def _other_threads() -> int:
     )
 
 
+@dataclass(frozen=True)
+class _Activity:
+    """A reading of this process's clocks. Two of them tell how long it was idle.
+
+    Attributes:
+        busy_s: By thread, its time on a CPU or in the queue for one. 0 stands for all threads that are not listed.
+        blocked: How often a thread has gone to sleep.
+        reaped: It grows when a child has ended.
+    """
+
+    at_s: float
+    busy_s: dict[int, float]
+    blocked: int
+    reaped: int
+
+    @classmethod
+    def read(cls) -> _Activity:
+        own = threading.get_native_id()
+        cpu_s, queued_s = {}, {}
+        for task in Path("/proc/self/task").glob("*"):  # Only Linux has it.
+            with suppress(OSError, ValueError):
+                on_cpu_ns, queued_ns, _ = map(int, (task / "schedstat").read_bytes().split())
+                cpu_s[int(task.name)], queued_s[int(task.name)] = on_cpu_ns / 1e9, queued_ns / 1e9
+        cpu_s[own] = time.thread_time()
+        cpu_s[0] = time.process_time() - sum(cpu_s.values())
+        return cls(
+            time.monotonic(),
+            {thread: each + queued_s.get(thread, 0.0) for thread, each in cpu_s.items()},
+            resource.getrusage(resource.RUSAGE_SELF).ru_nvcsw,
+            resource.getrusage(resource.RUSAGE_CHILDREN).ru_minflt,
+        )
+
+    def idle_s(self, earlier: _Activity) -> float:
+        # A program that was started and ended since then had no pause in which to hide a wait.
+        if self.blocked == earlier.blocked or self.reaped != earlier.reaped:
+            return 0.0
+        spent_s = {thread: each - earlier.busy_s.get(thread, 0.0) for thread, each in self.busy_s.items()}
+        own_s, other_s = spent_s.pop(threading.get_native_id()), max(spent_s.values())
+        # A pool's threads work beside this one, as torch's do. One that does far more was handed the work, as MLX's is.
+        busy_s = own_s + other_s if other_s > 1.25 * own_s else max(own_s, other_s)
+        return max(self.at_s - earlier.at_s - busy_s, 0.0)
+
+
 class PacedLoop(Loop):
     """The runner says when a step may begin."""
 
@@ -36,6 +83,8 @@ class PacedLoop(Loop):
         self._channel = channel
         self._shared = settings.world_size > 1
         self._lockstep = False
+        self._first_pause = 1
+        self._watched_from: _Activity | None = None
         self._window = Window("step")
         self._window_s = 0.0
         self._extra_pass = False
@@ -61,14 +110,18 @@ class PacedLoop(Loop):
             if self._warmup:
                 self.peaks.end_warmup(self.device)
             peak_mib = max(self._set_up_peak_mib, self.peaks.warmup_mib.get("rss", 0.0), lifetime_peak_mib())
-            state = {"peak_rss_mib": peak_mib, "threads": _other_threads(), "fetches": self.fetches}
+            state = {"peak_rss_mib": peak_mib, **self._background()}
             state["warmup_began_s"] = self._warmup_began_s
             state["only_children"] = self.only_children
             answer = self._channel.ask("ready", **state, **self._device_fields())
             self._lockstep = answer["lockstep"]
+            self._first_pause = answer.get("first_turn_steps", 1)
             self.peaks.start(self.device)
-        elif 0 < position < self._steps and self._lockstep:
-            self._channel.ask("turn", threads=_other_threads(), fetches=self.fetches)
+        elif self._first_pause <= position < self._steps and self._lockstep:
+            self._channel.ask("turn", **self._background())
+        # The very first step waits for imports and for files.
+        if self.done and not self._watched_from and (position < 0 or (self._lockstep and position < self._steps)):
+            self._watched_from = _Activity.read()
         if self._shared:
             self.emit(Beat(at_barrier=True))
             ranks.barrier()
@@ -85,7 +138,6 @@ class PacedLoop(Loop):
     def ended(self, step: Step, record: dict[str, Any]) -> None:
         self._open = None
         self._searching = False
-        self.fetches |= "fetch" in record.get("stages", ())
         self.done += 1
         self._window.add(record["time_ms"] / 1000, record.get("values", {}).get("tokens", 0.0))
         if step.phase == "energy":
@@ -128,15 +180,25 @@ class PacedLoop(Loop):
         if self._extra_pass:
             self._abandon_extra_pass()
 
+    def _background(self) -> dict[str, Any]:
+        """Tell the runner how idle the steps since the last question were, and what else is alive."""
+        earlier, self._watched_from = self._watched_from, None
+        idle_s = watched_s = 0.0
+        if earlier:
+            now = _Activity.read()
+            idle_s, watched_s = now.idle_s(earlier), now.at_s - earlier.at_s
+        return {"threads": _other_threads(), "idle_s": idle_s, "watched_s": watched_s}
+
     def _abandon_extra_pass(self) -> None:
         self._open, self._extra_pass = None, False
         self._no_window("the workload stopped before the energy window was full")
 
     def _finish_measuring(self) -> None:
+        background = self._background()
         self.peaks.read(self.device)
         fields = self._device_fields()
         self._emit_memory(fields)
-        answer = self._channel.ask("measured", **fields)
+        answer = self._channel.ask("measured", **fields, **background)
         self._window_s = ranks.largest(answer["energy_window_s"])
         if not self._window_s:
             return

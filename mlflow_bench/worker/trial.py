@@ -125,7 +125,6 @@ class Trial(Recorder):
 
     def over(self, batches: Iterable[T]) -> Iterator[tuple[Step, T]]:
         """As `steps`, with a batch for each. Getting the batch is the stage `fetch`."""
-        self._loop.fetches = True
         source = iter(batches)
         while self.more():
             step = self.begin_step()

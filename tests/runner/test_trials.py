@@ -44,7 +44,7 @@ def test_sequential_rounds_are_balanced_and_every_trial_is_a_new_process(bench):
 
 
 def test_lockstep_takes_turns_after_all_have_warmed_up(bench):
-    outcome = bench.run(TOY, "--steps=4", "--trace=trace")
+    outcome = bench.run(TOY, "--steps=4", "--trace=trace", "--schedule=lockstep")
     rounds = [[f"{variant} {what}" for variant, r, what, _ in bench.trace() if r == round] for round in (0, 1)]
     assert rounds[0][:4] == ["a start", "a warmup 0", "b start", "b warmup 0"]
     assert ["".join(row[0] for row in rows[4:]) for rows in rounds] == ["abbaabba", "baabbaab"]
@@ -311,5 +311,5 @@ def test_auto_does_not_give_a_prefetching_loader_the_other_variant_s_turns(bench
                 pass
         """,
     )
-    assert "a loader fetches in the background" in bench.run("mine.py").variant("b")["provenance"]["schedule_reason"]
-    assert "warning: it has background threads" in bench.run("mine.py", "--schedule=lockstep").text
+    assert "a thread runs in the background" in bench.run("mine.py").variant("b")["provenance"]["schedule_reason"]
+    assert "warning: it waits, or works in the background" in bench.run("mine.py", "--schedule=lockstep").text
