@@ -1,22 +1,22 @@
 """The one reader of users' files: text, JSON, CSV, Parquet or Arrow, compressed or not, as a stream of rows.
 
-pyarrow reads the binary formats. JSON and CSV go through the standard library, because pyarrow gives each column one
-guessed type: it would turn the text "2024-01-01" into a date, and refuse rows that differ in shape.
+pyarrow reads only the binary formats. In JSON and CSV it gives each column one guessed type: it would turn the text
+"2024-01-01" into a date, and refuse rows that differ in shape.
+json-stream reads arrays: unlike ijson, it takes the NaN that Python writes.
 """
 
 from __future__ import annotations
 
-import bz2
 import csv
-import gzip
+import importlib
 import io
 import itertools
 import json
-import lzma
 import re
+import sys
 import zipfile
-import zlib
 from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path, PurePath
 from typing import IO, Any
@@ -29,13 +29,9 @@ _BLOCK_CHARACTERS = 1_000_000
 _HEADER_ROWS = 20
 _NO_DELIMITER = "\x1f"
 _SURROGATE = re.compile("[\ud800-\udfff]")
-# Files that were joined end to end keep a byte order mark at each seam.
-_JSON_GAP = re.compile(r"[\s\ufeff]*")
-_OPENING_ROLE = r'"(?:role|from)"\s*:\s*"(?:system|developer|user|human)"'
-_LIST_OF_TURNS = re.compile(
-    rf'\[\s*{{\s*(?:{_OPENING_ROLE}\s*,\s*"(?:content|value)"|"content"\s*:\s*"(?:[^"\\]|\\.)*"\s*,\s*{_OPENING_ROLE})'
-)
 _JSON_EXAMPLE = 'write one object a line, as {"text": "..."}, or an array of them'
+# By suffix, the packages that unpack it.
+_COMPRESSED = {".gz": "", ".bz2": "", ".xz": "", ".zst": "backports.zstd", ".lz4": "lz4"}
 
 
 @dataclass(frozen=True)
@@ -54,7 +50,7 @@ class Row:
 def format_of(name: str | PurePath) -> str | None:
     """A key of `FORMATS`, by the end of a file's name."""
     suffixes = [suffix.lower() for suffix in PurePath(name).suffixes]
-    if suffixes and suffixes[-1] in _DECOMPRESSORS:
+    if suffixes and suffixes[-1] in _COMPRESSED:
         suffixes.pop()
     # Notepad saves prompts.jsonl as prompts.jsonl.txt.
     if len(suffixes) > 1 and FORMATS.get(suffixes[-2]) is _json_rows and FORMATS.get(suffixes[-1]) in (None, _text):
@@ -64,21 +60,29 @@ def format_of(name: str | PurePath) -> str | None:
 
 def read_rows(path: Path, fields: Collection[str]) -> Iterator[Row]:
     """`fields` are the names, in lower case, that the caller can use. They tell a CSV's header from a title."""
-    try:
-        with path.open("rb") as file:
-            yield from _rows(file, str(path), fields)
-    except (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile) as error:
-        reason = getattr(error, "strerror", None) or f"{error}; it is damaged, or not what its name says"
-        raise Refusal(f"cannot read {path}: {reason}") from None
+    with _opened(path) as file:
+        yield from _rows(file, str(path), fields)
 
 
 def read_text_file(path: str | Path) -> str:
     """A whole file, without its byte order mark and with `\\n` for every kind of line end."""
+    with _opened(Path(path).expanduser()) as file:
+        return whole_text(_text(file, str(path), ()))
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[IO[bytes]]:
     try:
-        with Path(path).expanduser().open("rb") as file:
-            return whole_text(_text(file, str(path), ()))
-    except OSError as error:
-        raise Refusal(f"cannot read {path}: {error.strerror}") from None
+        with path.open("rb") as file:
+            yield file
+    except Refusal:
+        raise
+    except UnicodeDecodeError as error:
+        near = error.object[max(error.start - 20, 0) : error.end + 20]
+        raise Refusal(f"{path} is not UTF-8 text, near {near!r}; save the file as UTF-8") from None
+    except Exception as error:  # Each decompressor has an error of its own.
+        reason = getattr(error, "strerror", None) or f"{error}; it is damaged, or not what its name says"
+        raise Refusal(f"cannot read {path}: {reason}") from None
 
 
 def whole_text(blocks: Iterator[Row]) -> str:
@@ -90,43 +94,38 @@ def whole_text(blocks: Iterator[Row]) -> str:
 
 
 def check_unicode(text: str, where: str) -> str:
-    if found := _SURROGATE.search(text):
-        if "\udc80" <= found[0] <= "\udcff":
-            raise Refusal(f"{where}: this is not UTF-8 text; save the file as UTF-8")
+    """JSON can spell half a character, which no tokenizer takes."""
+    if _SURROGATE.search(text):
         raise Refusal(f"{where}: the text has half of a surrogate pair (a lone \\ud...); remove it")
     return text
 
 
 def _rows(file: Any, name: str, fields: Collection[str]) -> Iterator[Row]:
     path = PurePath(name)
-    if decompress := _DECOMPRESSORS.get(path.suffix.lower()):
-        file, path = decompress(file), path.with_suffix("")
+    if (packing := path.suffix.lower()) in _COMPRESSED:
+        fsspec = _library("fsspec", name)
+        if (codec := fsspec.utils.infer_compression(name)) is None:
+            raise _lacks(_COMPRESSED[packing], name)
+        file, path = fsspec.compression.compr[codec](file, mode="rb"), path.with_suffix("")
     if (suffix := format_of(path) if path.suffix else ".txt") is None:
         raise Refusal(f"cannot tell the format of {name}; give a file whose name ends in {', '.join(FORMATS)}")
-    try:
-        yield from FORMATS[suffix](file, name, fields)
-    except UnicodeError as error:
-        raise Refusal(f"{name} is not valid text ({error}); save it as UTF-8") from None
+    yield from FORMATS[suffix](file, name, fields)
 
 
 def _decoded(file: Any) -> IO[str]:
-    # Bad bytes are let through as lone surrogates, so that an error can name their line.
-    return io.TextIOWrapper(file, json.detect_encoding(file.peek(4)[:4]), errors="surrogateescape")
+    return io.TextIOWrapper(file, json.detect_encoding(file.peek(4)[:4]))
 
 
-def _lines(file: Any, name: str) -> Iterator[str]:
-    text = _decoded(file)
+def _lines(text: IO[str], name: str) -> Iterator[str]:
     for number, line in enumerate(iter(lambda: text.readline(MAX_CHARACTERS + 1), ""), 1):
         if len(line) > MAX_CHARACTERS:
             raise Refusal(f"{name}, line {number}: longer than {MAX_CHARACTERS:,} characters; split it")
-        if "\0" in line:
-            raise Refusal(f"{name}, line {number}: holds a NUL character; save the file as plain UTF-8 text")
-        yield check_unicode(line, f"{name}, line {number}")
+        yield line
 
 
 def _text(file: Any, name: str, fields: Collection[str]) -> Iterator[Row]:
     block, size = [], 0
-    for line in _lines(file, name):
+    for line in _lines(_decoded(file), name):
         block.append(line)
         if (size := size + len(line)) >= _BLOCK_CHARACTERS:
             yield Row("".join(block), name, plain=True)
@@ -135,49 +134,60 @@ def _text(file: Any, name: str, fields: Collection[str]) -> Iterator[Row]:
 
 
 def _json_rows(file: Any, name: str, fields: Collection[str]) -> Iterator[Row]:
-    """Values one after another, however they are laid out. An array's items are rows, unless they are chat turns."""
-    source, decoder = _decoded(file), json.JSONDecoder()
-    text, start, line, ended = "", 0, 1, False
-    item: int | None = None
+    text = _decoded(file)
+    first = text.read(_BLOCK_CHARACTERS).lstrip().partition("\n")[0].rstrip()
+    text.seek(0)
+    return _json_lines(text, name) if first[:1] + first[-1:] in ("{}", '""') else _json_values(text, name)
 
-    def read_more() -> None:
-        nonlocal text, start, ended
-        more = source.read(max(_BLOCK_CHARACTERS, len(text) - start))
-        text, start, ended = text[start:] + more, 0, not more
 
-    while start < len(text) or not ended:
-        if not ended and len(text) - start < _BLOCK_CHARACTERS // 2:
-            read_more()
-            continue
-        where = f"{name}, line {line}"
-        if (gap := _JSON_GAP.match(text, start)) and gap.end() > start:
-            end = gap.end()
-        elif item is None and text[start] == "[" and not _LIST_OF_TURNS.match(text, start):
-            item, end = 0, start + 1
-        elif item is not None and text[start] in ",]":
-            item, end = item if text[start] == "," else None, start + 1
-        else:
+def _json_lines(text: IO[str], name: str) -> Iterator[Row]:
+    for number, line in enumerate(_lines(text, name), 1):
+        # Files that were joined end to end keep a byte order mark at each seam.
+        if line := line.lstrip("\ufeff").strip():
             try:
-                value, end = decoder.raw_decode(text, start)
-            except (ValueError, RecursionError) as error:
-                # A value that the end of the text cuts short has its fault on the last line that was read.
-                cut_short = not ended and "\n" not in text[getattr(error, "pos", 0) :]
-                if cut_short and len(text) - start <= MAX_CHARACTERS:
-                    read_more()
-                    continue
-                reason = getattr(error, "msg", "too large")
-                reason += f", or longer than {MAX_CHARACTERS:,} characters" if cut_short else ""
-                raise Refusal(f"{where}: not JSON ({reason}); {_JSON_EXAMPLE}") from None
-            item = None if item is None else item + 1
-            yield Row(value, f"{where}, item {item}" if item else where)
-        line, start = line + text.count("\n", start, end), end
-    if item is not None:
-        raise Refusal(f"{name}, line {line}: not JSON (the array is never closed); the file may be cut short")
+                yield Row(json.loads(line), f"{name}, line {number}")
+            except json.JSONDecodeError as error:
+                raise Refusal(f"{name}, line {number}: not JSON ({error.msg}); {_JSON_EXAMPLE}") from None
+
+
+def _json_values(text: IO[str], name: str) -> Iterator[Row]:
+    """Values one after another, however they are laid out. An array's items are rows, unless they are chat turns."""
+    json_stream = _library("json_stream", name)
+    number, characters = 1, 0
+
+    def blocks() -> Iterator[str]:
+        nonlocal characters
+        while block := text.read(1 << 14):
+            if characters > MAX_CHARACTERS:
+                raise ValueError(f"longer than {MAX_CHARACTERS:,} characters")
+            characters += len(block)
+            yield block
+
+    def rows(value: Any) -> Iterator[Any]:
+        if not isinstance(value, json_stream.base.StreamingJSONList):
+            yield json_stream.to_standard_types(value)
+            return
+        items = map(json_stream.to_standard_types, value)
+        for first in items:
+            yield from [[first, *items]] if _opens_a_chat(first) else itertools.chain([first], items)
+
+    try:
+        for value in itertools.chain.from_iterable(map(rows, json_stream.load_many(blocks()))):
+            yield Row(value, f"{name}, item {number}")
+            number, characters = number + 1, 0
+    except (ValueError, OSError) as error:
+        raise Refusal(f"{name}, item {number}: not JSON ({error}); {_JSON_EXAMPLE}") from None
+
+
+def _opens_a_chat(value: Any) -> bool:
+    keys = set(list(value)[:2]) if isinstance(value, dict) else set()
+    is_turn = keys in ({"role", "content"}, {"from", "value"})
+    return is_turn and value.get("role", value.get("from")) in ("system", "developer", "user", "human")
 
 
 def _csv_rows(file: Any, name: str, fields: Collection[str]) -> Iterator[Row]:
     csv.field_size_limit(MAX_CHARACTERS)
-    lines = _lines(file, name)
+    lines = _lines(_decoded(file), name)
     skipped, delimiter, header = _find_header(lines, "\t,;|" if format_of(name) == ".tsv" else ",;\t|", fields)
     if not header:
         raise Refusal(f"{name} is empty; it needs a header that names a column such as 'text', then rows")
@@ -220,7 +230,7 @@ def _find_header(lines: Iterator[str], delimiters: str, fields: Collection[str])
 
 def _table_rows(file: Any, name: str, fields: Collection[str]) -> Iterator[Row]:
     """Other columns, which may hold images, are listed and not read."""
-    pyarrow, is_parquet = _pyarrow(), format_of(name) == ".parquet"
+    pyarrow, is_parquet = _library("pyarrow.parquet", name), format_of(name) == ".parquet"
     try:
         if is_parquet:
             table = pyarrow.parquet.ParquetFile(file)
@@ -256,21 +266,20 @@ def is_hidden(path: PurePath) -> bool:
     return path.name in (*described, "state.json") or in_hidden_folder or any(part[0] == "." for part in path.parts)
 
 
-def _pyarrow() -> Any:
+def _library(module: str, name: str) -> Any:
+    """A trial can run in an environment of its own, which has only what its files need."""
+    package = module.partition(".")[0]
     try:
-        import pyarrow.parquet
+        importlib.import_module(module)
     except ImportError:
-        raise Refusal("Parquet, Arrow, .zst and .lz4 files need pyarrow; run `pip install pyarrow`") from None
-    return pyarrow
+        raise _lacks(package, name) from None
+    return sys.modules[package]
 
 
-_DECOMPRESSORS: dict[str, Callable[[Any], Any]] = {
-    ".gz": gzip.open,
-    ".bz2": bz2.open,
-    ".xz": lzma.open,
-    ".zst": lambda file: io.BufferedReader(_pyarrow().CompressedInputStream(file, "zstd")),
-    ".lz4": lambda file: io.BufferedReader(_pyarrow().CompressedInputStream(file, "lz4")),
-}
+def _lacks(package: str, name: str) -> Refusal:
+    return Refusal(f"{name} needs a package; run `pip install {package}` in the trial's environment")
+
+
 FORMATS: dict[str, Callable[[Any, str, Collection[str]], Iterator[Row]]] = {
     ".parquet": _table_rows,
     ".arrow": _table_rows,

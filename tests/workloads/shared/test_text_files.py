@@ -5,6 +5,7 @@ import io
 import json
 import lzma
 import random
+import sys
 import zipfile
 
 import pytest
@@ -84,23 +85,32 @@ def test_compressed_files(tmp_path, suffix):
         assert read(tmp_path, f"{name}.{suffix}", compress(content.encode("utf-8-sig"))) == TEXTS
 
 
-@pytest.mark.parametrize("seed", range(10))
-def test_json_is_the_same_wherever_a_read_ends(tmp_path, monkeypatch, seed):
+@pytest.mark.parametrize("seed", range(8))
+def test_json_is_the_same_in_any_layout(tmp_path, seed):
     choose = random.Random(seed)
-    monkeypatch.setattr(text_files, "_BLOCK_CHARACTERS", choose.randrange(2, 40))
-    texts = ["a" + "".join(choose.choices('b ,[]{}"\n\\é😀', k=choose.randrange(60))) + "z" for _ in range(20)]
-    rows = [{"ok": True, "text": text, "score": -1.5e-7, "tags": [None]} for text in texts]
-    layout = {"ensure_ascii": seed % 2, "indent": choose.choice([None, 1])}
-    assert read(tmp_path, "a.json", json.dumps(rows, **layout)) == texts
+    texts = ["a" + "".join(choose.choices('b ,[]{}"\n\\é😀', k=choose.randrange(3000))) + "z" for _ in range(20)]
+    rows = [{"ok": True, "text": text, "score": float("nan"), "tags": [None, 2**64, -1.5e-7]} for text in texts]
+    layout = {"ensure_ascii": seed % 2, "indent": [None, 1][seed // 4]}
+    assert read(tmp_path, "a.json", json.dumps(rows, **layout).encode(choose.choice(["utf-8", "utf-16"]))) == texts
     assert read(tmp_path, "a.jsonl", "\n".join(json.dumps(row, **layout) for row in rows)) == texts
 
 
+def test_files_that_were_joined_end_to_end(tmp_path):
+    assert read(tmp_path, "a.jsonl", JSONL.encode("utf-8-sig") * 2) == TEXTS * 2
+
+
 def test_an_array_larger_than_the_limit_is_streamed(tmp_path, monkeypatch):
-    monkeypatch.setattr(text_files, "_BLOCK_CHARACTERS", 8)
-    monkeypatch.setattr(text_files, "MAX_CHARACTERS", 50)
-    assert read(tmp_path, "a.json", json.dumps([{"text": "a"}] * 100)) == ["a"] * 100
-    with pytest.raises(Refusal, match="longer than 50"):
-        read(tmp_path, "a.json", json.dumps([{"text": "a" * 500}]))
+    monkeypatch.setattr(text_files, "MAX_CHARACTERS", 50_000)
+    assert read(tmp_path, "a.json", json.dumps([{"text": "a" * 1000}] * 200)) == ["a" * 1000] * 200
+    with pytest.raises(Refusal, match=r"item 2.*longer than 50,000"):
+        read(tmp_path, "a.json.gz", gzip.compress(json.dumps(["a", "a" * 200_000]).encode()))
+
+
+def test_a_package_that_the_trial_s_environment_lacks_is_named(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "json_stream", None)
+    assert read(tmp_path, "a.jsonl", JSONL) == TEXTS
+    with pytest.raises(Refusal, match="pip install json_stream"):
+        read(tmp_path, "a.json", json.dumps(TEXTS))
 
 
 def test_parquet(tmp_path):
@@ -112,11 +122,11 @@ def test_parquet(tmp_path):
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("a.txt", "ok\ncafé\n".encode("cp1252"), "line 2: this is not UTF-8"),
-        ("a.txt", "plain\n\0binary", "line 2: holds a NUL"),
+        ("a.txt", "ok\ncafé\n".encode("cp1252"), "not UTF-8 text, near .*caf"),
+        ("a.json", b'["' + b"a" * 2_000_000 + b'caf\xe9"]', "item 1.*utf-8"),
         ("a.jsonl", '{"text": "a"}\n{"text": \n', "line 2: not JSON"),
-        ("a.jsonl", "[3]\n", "line 1, item 1: .* holds int"),
-        ("a.json", '[{"text": "a"},\n', "never closed"),
+        ("a.jsonl", "[3]\n", "item 1: .* holds int"),
+        ("a.json", '[{"text": "a"},\n', "item 2: not JSON"),
         ("a.json", '{"data": [{"text": "a"}]}', "out of: 'data'"),
         ("a.jsonl.gz", gzip.compress(JSONL.encode(), mtime=0)[:-12], "damaged"),
         ("a.jsonl.zst", JSONL, "cannot read"),
