@@ -1,30 +1,50 @@
-"""What `git_ref` means: a repository, and a commit in it."""
+"""Where the user's code is, and what `git_ref` means there: a repository, and a commit in it."""
 
+from dataclasses import replace
+from functools import cache
 from pathlib import Path
 
 from mlflow_bench.errors import Refusal, suggest
-from mlflow_bench.plan.model import Commit, WorkloadSpec
-from mlflow_bench.probes.git import git
+from mlflow_bench.plan.inspector import Inspector
+from mlflow_bench.plan.model import Commit, Plan, VariantPlan, WorkloadSpec
+from mlflow_bench.probes.git import git, repository_of
 
 
-def find_commit(workload: WorkloadSpec, ref: str) -> Commit:
-    """In the repository of a user's own workload file, or else in that of the current folder."""
-    own = [Path(workload.file).parent] if ".py" in workload.target.lower() else []
-    repository = next(filter(None, (git(each, "rev-parse", "--show-toplevel") for each in (*own, Path.cwd()))), None)
+def locate(plan: Plan, inspector: Inspector) -> Plan:
+    """Give each variant its `code` and its `commit`."""
+
+    @cache
+    def commit_of(code: str | None, ref: str) -> Commit:
+        return find_commit(find_repository(plan.workload, code), ref)
+
+    def located(variant: VariantPlan) -> VariantPlan:
+        code, ref = inspector.user_code(plan.workload.target, variant.params), variant.settings.git_ref
+        return replace(variant, code=code, commit=commit_of(code, ref) if ref else None)
+
+    cases = tuple(replace(case, variants=tuple(map(located, case.variants))) for case in plan.cases)
+    repositories = {each.commit.repository for case in cases for each in case.variants if each.commit}
+    # HEAD is easily taken for the working tree.
+    warnings = [
+        f"{each} has uncommitted changes, which are in no git_ref; git_ref=none is the working tree"
+        for each in sorted(repositories)
+        if git(Path(each), "status", "--porcelain", "--untracked-files=no")
+    ]
+    return replace(plan, cases=cases, warnings=plan.warnings + warnings)
+
+
+def find_repository(workload: WorkloadSpec, code: str | None) -> Path:
+    """That of a variant's `code` or of a user's own workload file, or else that of the current folder."""
+    own = code or (workload.file if ".py" in workload.target.lower() else None)
+    repository = (own and repository_of(Path(own))) or repository_of(Path.cwd())
     if repository is None:
         raise Refusal(f"git_ref needs git and a repository, and {Path.cwd()} is in none; run from that of your code")
-    commit = git(Path(repository), "rev-parse", "--verify", "--quiet", "--end-of-options", f"{ref}^{{commit}}")
+    return repository
+
+
+def find_commit(repository: Path, ref: str) -> Commit:
+    commit = git(repository, "rev-parse", "--verify", "--quiet", "--end-of-options", f"{ref}^{{commit}}")
     if commit is None:
-        known = (git(Path(repository), "for-each-ref", "--count=200", "--format=%(refname:short)") or "").split()
+        known = (git(repository, "for-each-ref", "--count=200", "--format=%(refname:short)") or "").split()
         hint = suggest(ref, ["HEAD", *known])
         raise Refusal(f"git_ref {ref!r} is no commit in {repository} (a shallow clone must fetch it); {hint}")
-    return Commit(str(Path(repository).resolve()), commit)
-
-
-def uncommitted(commit: Commit) -> list[str]:
-    """A warning, since HEAD is easily taken for the working tree."""
-    if git(Path(commit.repository), "status", "--porcelain", "--untracked-files=no"):
-        return [
-            f"{commit.repository} has uncommitted changes, which are in no git_ref; git_ref=none is the working tree"
-        ]
-    return []
+    return Commit(str(repository), commit)

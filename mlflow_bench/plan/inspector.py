@@ -74,6 +74,10 @@ class Inspector:
     def environment(self, target: str, params: dict[str, Any]) -> dict[str, str]:
         return dict(self._ask(do="environment", target=target, params=params) or {})
 
+    def user_code(self, target: str, params: dict[str, Any]) -> str | None:
+        found = self._ask(do="user_code", target=target, params=params)
+        return os.path.abspath(found) if found else None
+
     def missing(self, modules: list[str]) -> list[str]:
         return list(self._ask(do="missing", modules=modules))
 

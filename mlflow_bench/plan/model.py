@@ -77,6 +77,7 @@ class VariantPlan:
 
     Attributes:
         chosen: The params that are not just the config's defaults.
+        code: The user's file or folder that it measures, where that is not the workload's own file.
         commit: What `git_ref` means.
         environment: The variables that the workload wants its trials to start with.
         left_at_default: The params that would join the fingerprint only if they were changed.
@@ -95,6 +96,7 @@ class VariantPlan:
     preset: str | None = None
     values: dict[str, Any] = field(default_factory=dict)
     environment: dict[str, str] = field(default_factory=dict)
+    code: str | None = None
 
     def with_param(self, name: str, value: Any) -> "VariantPlan":
         return replace(self, params=self.params | {name: value}, chosen=tuple(dict.fromkeys([*self.chosen, name])))

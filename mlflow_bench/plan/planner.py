@@ -4,7 +4,6 @@ import shlex
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
-from functools import cache, partial
 from itertools import count
 from typing import Any
 
@@ -46,6 +45,7 @@ def make_plan(request: Request, *, recorded: bool = False) -> Plan:
             plan = replace(_assemble(workload, words, layers, arguments), gpu_options=added)
         checks.check_settings(plan)
         checks.check_with_workload(plan, inspector)
+        plan = commits.locate(plan, inspector)
         plan = replace(plan, cases=tuple(_with_environments(case, inspector, target) for case in plan.cases))
         preloads = {each.id: inspector.preload(target, each.params) for case in plan.cases for each in case.variants}
     return replace(plan, preloads={number: modules for number, modules in preloads.items() if modules})
@@ -144,15 +144,12 @@ def _assemble(workload: WorkloadSpec, words: Vocabulary, layers: list[RawOptions
     cases = make_cases(workload, words, layers, vary)
     variants = make_variants(workload, words, layers, vary)
     check_size(len(cases) * len(variants))
-    numbers, find_commit = count(), cache(partial(commits.find_commit, workload))
+    numbers = count()
     planned = []
     for case in cases:
         own = [_variant(workload, next(numbers), each, defaults, base | case.values | each.values) for each in variants]
-        own = [replace(v, commit=find_commit(v.settings.git_ref)) if v.settings.git_ref else v for v in own]
         planned.append(CasePlan(case.name, case.values, tuple(own)))
     warnings = _without_effect(workload, layers[-1], cases, variants) + _secrets(planned)
-    if commit := next((v.commit for case in planned for v in case.variants if v.commit), None):
-        warnings += commits.uncommitted(commit)
     margin = percentage(settings.margin, "margin")
     warnings += checks.thin_percentiles(settings, planned)
     return Plan(workload, tuple(planned), settings, margin, parse_gate(settings.gate).thresholds, arguments, warnings)

@@ -13,12 +13,13 @@ from mlflow_bench.results.completed import read_completed
 from mlflow_bench.results.journal import Journal, read_journal
 from mlflow_bench.results.layout import Layout
 from mlflow_bench.results.model import Result
+from mlflow_bench.runner import checkouts
 from mlflow_bench.runner.cases import Cases, Prepared
 from mlflow_bench.runner.context import Context
 from mlflow_bench.runner.exclusion import alone
 from mlflow_bench.runner.forking import Forker
 from mlflow_bench.runner.guardian import guarding
-from mlflow_bench.runner.header import header_of
+from mlflow_bench.runner.header import code_facts, header_of
 from mlflow_bench.runner.nodes import Followers, follow
 from mlflow_bench.runner.preparation import prepare
 from mlflow_bench.runner.progress import Progress, say
@@ -36,6 +37,7 @@ def started(plan: Plan, stop: Stop, layout: Layout) -> Iterator[Context]:
         alone(plan, stop.check, progress.say),
         closing(Journal(layout.journal)) as journal,
         TemporaryFolder() as scratch,
+        checkouts.kept(),
         guarding(mark),
         closing(Forker(plan, mark, stop.check)) as forker,
     ):
@@ -44,7 +46,8 @@ def started(plan: Plan, stop: Stop, layout: Layout) -> Iterator[Context]:
 
 def begin(plan: Plan, layout: Layout, journal: Journal) -> None:
     """Write the header, and show the plan's warnings."""
-    journal.append(header_of(plan, layout))
+    for event in (header_of(plan, layout), *code_facts(plan)):
+        journal.append(event)
     if plan.gpu_options:
         say(f"Defaults for this GPU, since no model, data or size was given: {case_label(plan.gpu_options)}")
     for warning in plan.warnings:

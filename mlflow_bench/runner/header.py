@@ -4,13 +4,15 @@ import os
 import shlex
 import time
 from dataclasses import asdict, replace
+from functools import cache
+from pathlib import Path
 from typing import cast
 
 from mlflow_bench import __version__
 from mlflow_bench.limits import percentage
 from mlflow_bench.plan.model import Plan
 from mlflow_bench.probes import git, machine
-from mlflow_bench.record.events import Header, PlannedCase
+from mlflow_bench.record.events import Facts, Header, PlannedCase
 from mlflow_bench.record.settings import Settings
 from mlflow_bench.results.layout import Layout
 
@@ -22,10 +24,11 @@ def build_header(
     cases: list[PlannedCase],
     *,
     fingerprint_ignores: list[str],
-    file: str,
+    file: str | None,
     command: list[str],
 ) -> Header:
     """`file` is the code under test, whose commit is recorded."""
+    facts = machine.facts() | (git.facts(file) if file else {})
     return Header(
         id=layout.folder.name,
         at=time.time(),
@@ -35,26 +38,27 @@ def build_header(
         gates={},
         cases=cases,
         fingerprint_ignores=fingerprint_ignores,
-        provenance=machine.facts() | git.facts(file) | {"command": shlex.join(command), "version": __version__},
+        provenance=facts | {"command": shlex.join(command), "version": __version__},
         warnings=[],
     )
 
 
 def header_of(plan: Plan, layout: Layout) -> Header:
+    code = _code(plan)
     header = build_header(
         layout,
         plan.workload.name,
         plan.settings,
         planned_cases(plan),
         fingerprint_ignores=[name for name, each in plan.workload.parameters.items() if not each.fingerprint],
-        file=plan.workload.file,
+        file=code[0] if len({git.repository_of(Path(each)) for each in code}) == 1 else None,
         command=["mlflow-bench", "run", *plan.arguments],
     )
     return replace(
         header,
         arguments=list(plan.arguments),
         folder=os.getcwd(),
-        code_digest=git.code_digest(plan.workload.file),
+        code_digest=code_digest(plan),
         gates=plan.gates,
         metrics=plan.workload.metrics,
         model_parameter=plan.workload.model_parameter,
@@ -62,9 +66,23 @@ def header_of(plan: Plan, layout: Layout) -> Header:
     )
 
 
+def code_digest(plan: Plan) -> str:
+    return "-".join(map(git.code_digest, _code(plan)))
+
+
+def code_facts(plan: Plan) -> list[Facts]:
+    """Say whose code each variant measures, for a workload that runs the user's. The fact `code` joins fingerprints."""
+    facts_of = cache(lambda code: git.facts(code) | {"code": git.code_name(code)})
+    return [Facts(facts_of(v.code), variant=v.id) for case in plan.cases for v in case.variants if v.code]
+
+
+def _code(plan: Plan) -> list[str]:
+    return list(dict.fromkeys(each.code or plan.workload.file for case in plan.cases for each in case.variants))
+
+
 def planned_cases(plan: Plan) -> list[PlannedCase]:
     """Without the variants' environment variables, which may hold secrets."""
     cases = [asdict(case) for case in plan.cases]
     for variant in (variant for case in cases for variant in case["variants"]):
-        del variant["environment"]
+        del variant["environment"], variant["code"]
     return cast(list[PlannedCase], cases)

@@ -32,7 +32,7 @@ _KEPT_BYTES = 2 * 2**20  # Of each end of a log.
 class WorkerProcess:
     def __init__(self, context: Context, variant: VariantPlan, job: TrialJob | PrepareJob, output: Path) -> None:
         common, settings = context.plan.settings, variant.settings
-        env = checkouts.environment_for(variant.commit, context.scratch)
+        env = checkouts.environment_for(variant.commit)
         self._context = context
         self._output = output
         self._world_size = job.variant.settings.world_size if isinstance(job, TrialJob) else 1

@@ -14,6 +14,8 @@ from mlflow_bench.errors import Refusal
 from mlflow_bench.record.metrics import Metric, declaration_problem
 
 if TYPE_CHECKING:
+    from pathlib import Path
+
     from mlflow_bench.worker.gpu_defaults import GpuDefaults
     from mlflow_bench.worker.recorder import Case
     from mlflow_bench.worker.trial import Trial
@@ -60,6 +62,7 @@ class Workload:
     model_parameter: str | None = None
     gpu_defaults: GpuDefaults | None = None
     environment: Callable[[Any], Mapping[str, str]] | None = None
+    user_code: Callable[[Any], str | Path] | None = None
 
     def __call__(self, config: Any, trial: Trial) -> None:
         self.function(config, trial)
@@ -108,6 +111,7 @@ def workload(
     model_parameter: str | None = None,
     gpu_defaults: GpuDefaults | None = None,
     environment: Callable[[Any], Mapping[str, str]] | None = None,
+    user_code: Callable[[Any], str | Path] | None = None,
     **settings: Any,
 ) -> Any:
     """Make `function(config, trial)` a workload.
@@ -132,6 +136,8 @@ def workload(
         model_parameter: The parameter that names the model, if that is not `model`.
         gpu_defaults: Larger defaults, for where the trials would run on a GPU.
         environment: A function from the config to the variables that a trial's process starts with.
+        user_code: For a workload that runs someone's program, a function from the config to its file or folder.
+            The run's commit and history, and `git_ref`, are then those of that code's repository.
         **settings: Defaults for the settings that every workload has, as `steps=20, warmup=3`.
     """
     if metrics is not None and not isinstance(metrics, Mapping):  # The default of a parameter of that name.
@@ -161,6 +167,7 @@ def workload(
             model_parameter=model_parameter,
             environment=environment,
             gpu_defaults=gpu_defaults,
+            user_code=user_code,
         )
 
     return define if function is None else define(function)

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
 import importlib.util
+import os
 import shlex
 import sys
 from pathlib import Path
@@ -12,6 +14,8 @@ from types import ModuleType
 from mlflow_bench.errors import Refusal, suggest
 from mlflow_bench.worker import checkout
 from mlflow_bench.worker.definition import Workload
+
+_NOT_USERS = (os.path.dirname(os.__file__) + os.sep, str(Path(__file__).parents[1]) + os.sep)
 
 
 def split_target(target: str) -> tuple[str, str]:
@@ -24,6 +28,14 @@ def search_path(target: str) -> list[str]:
     """What loading it puts in front of `sys.path`."""
     source = split_target(target)[0]
     return [str(Path(source).parent)] if source.lower().endswith(".py") else []
+
+
+@functools.cache
+def is_users(file: str) -> bool:
+    """Whether Python code is the user's own: not the standard library, an installed package or this one."""
+    is_installed = not {"site-packages", "dist-packages"}.isdisjoint(file.split(os.sep))
+    # Compilers write modules into caches of their own.
+    return not (is_installed or file.startswith((*_NOT_USERS, "<")) or "/torchinductor_" in file)
 
 
 def no_workload_fixes(source: str) -> str:

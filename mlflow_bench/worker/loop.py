@@ -11,6 +11,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any
 
+from mlflow_bench.errors import Refusal
 from mlflow_bench.record.events import EnergyWindow, Event, MemoryPeaks, StepTimed
 from mlflow_bench.record.metrics import Metrics
 from mlflow_bench.worker import devices, ranks
@@ -61,6 +62,16 @@ class Loop(ABC):
     @abstractmethod
     def repeat(self, label: str, work: Callable[[], object], minus: str | None) -> None:
         """As `Trial.repeat`."""
+
+    def extend_warmup(self, steps: int) -> int:
+        """As `Trial.extend_warmup`. It returns how many steps were added."""
+        if self.done > self._warmup:
+            raise Refusal("the warm-up cannot be extended once a step has been measured")
+        steps = round(ranks.largest(steps))
+        self._warmup += steps
+        if steps and self._open:
+            self._open.phase = "warmup"
+        return steps
 
     def pin(self, device: devices.Device) -> None:
         self.device, self._pinned, self._searching = device, True, False

@@ -11,8 +11,9 @@ import signal
 import sys
 import time
 import traceback
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from mlflow_bench.errors import Refusal
 from mlflow_bench.programs import ProgramError, cause_of
@@ -22,7 +23,7 @@ from mlflow_bench.record.worker_jobs import Job, PrepareJob, TrialJob, VariantJo
 from mlflow_bench.worker import checkout, environment, ranks
 from mlflow_bench.worker.channel import Channel
 from mlflow_bench.worker.definition import Workload
-from mlflow_bench.worker.loading import load, search_path
+from mlflow_bench.worker.loading import is_users, load, search_path
 from mlflow_bench.worker.paced_loop import PacedLoop
 from mlflow_bench.worker.profiling import ProfilingChannel
 from mlflow_bench.worker.recorder import Case, Variant
@@ -39,14 +40,18 @@ def main(folder: str) -> int:
     # When a trial hangs, the runner asks where.
     faulthandler.register(signal.SIGUSR2, Path(folder, f"stack-{rank}").open("w"), all_threads=True)  # noqa: SIM115
     channel = _connect(folder, job, rank)
+    match job:
+        case TrialJob():
+            return _reporting(channel, lambda: _run_trial(channel, job, rank, local_rank, Path(folder)))
+        case PrepareJob():
+            return _reporting(channel, lambda: _prepare(channel, job))
+    return _reporting(channel, lambda: _answer_questions(channel))
+
+
+def _reporting(channel: Channel, work: Callable[[], None]) -> int:
+    """Do the work, tell the runner how it ended, and return the exit status."""
     try:
-        match job:
-            case TrialJob():
-                _run_trial(channel, job, rank, local_rank, Path(folder))
-            case PrepareJob():
-                _prepare(channel, job)
-            case _:
-                _answer_questions(channel)
+        work()
     except Skipped as skip:
         channel.emit(Exit("skipped", str(skip)))
         return 0
@@ -80,7 +85,8 @@ def _explain(error: BaseException) -> str:
     if _cause(error) == "memory":
         text = f"out of memory ({text})"
     frames = traceback.extract_tb(error.__traceback__)
-    theirs = [frame for frame in frames if not frame.filename.startswith((_PACKAGE, "<"))]
+    outside = [frame for frame in frames if not frame.filename.startswith((_PACKAGE, "<"))]
+    theirs = [frame for frame in outside if is_users(frame.filename)] or outside
     return f"{text} ({Path(theirs[-1].filename).name}, line {theirs[-1].lineno})" if theirs else text
 
 
@@ -120,6 +126,8 @@ def _answer(workload: Workload, question: dict[str, Any]) -> Any:
         return [modules] if isinstance(modules, str) else list(modules)
     if question["do"] == "environment" and workload.environment:
         return {name: str(value) for name, value in workload.environment(config).items()}
+    if question["do"] == "user_code" and workload.user_code:
+        return str(workload.user_code(config))
     return None
 
 
@@ -156,6 +164,15 @@ def _run_trial(channel: Channel, job: TrialJob, rank: int, local_rank: int, logs
     variant = job.variant
     loop = PacedLoop(channel, variant.settings)
     loop.metrics = Metrics(workload.metrics)
+
+    def leave(problem: Exception | None) -> NoReturn:
+        def conclude() -> None:
+            if problem:
+                raise problem
+            _conclude(channel, loop, trial)
+
+        os._exit(_reporting(channel, conclude))
+
     trial = Trial(
         loop,
         variant.name,
@@ -168,22 +185,26 @@ def _run_trial(channel: Channel, job: TrialJob, rank: int, local_rank: int, logs
         rank=rank,
         local_rank=local_rank,
         variants=job.variants,
+        leave=leave,
     )
     random.seed(trial.seed)
     params, commit = _params(workload, variant), checkout.active()
     if commit:
         trial.effective(**params)
+        trial.describe(git_commit=commit.commit, git_dirty="false", git_branch=variant.settings.git_ref)
     workload(build_config(workload, params), trial)
+    _conclude(channel, loop, trial)
+
+
+def _conclude(channel: Channel, loop: PacedLoop, trial: Trial) -> None:
     loop.close()
-    if commit:
+    if commit := checkout.active():
         commit.check_files()
-        modules = ", ".join(commit.imported())
-        trial.describe(
-            git_commit=commit.commit, git_dirty="false", git_branch=variant.settings.git_ref, git_modules=modules
-        )
+        commit.check_used()
+        trial.describe(git_modules=", ".join(commit.imported()) or None)
     wanted, used = trial.device.partition(":")[0], loop.device.name
     if wanted not in ("auto", used) and not (wanted == "gpu" and used != "cpu"):
         raise Refusal(f"device={trial.device}, but the workload computed on {used}; have it call trial.use_torch()")
-    if rank == 0:
+    if trial.rank == 0:
         channel.emit(Environment(environment.facts()))
     ranks.leave()

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import sys
 from typing import Any
+
+_meetings = itertools.count()
 
 
 def _group() -> Any:
@@ -19,21 +22,25 @@ def from_environment(world_size: int) -> tuple[int, int]:
 
 
 def barrier() -> None:
-    if dist := _group():
-        dist.barrier()
+    largest(0.0)
 
 
 def largest(value: float) -> float:
-    """The largest of the ranks' values, so that they all decide alike."""
+    """The largest of the ranks' values, so that they all decide alike.
+
+    They meet in the group's key-value store. A collective would use the current card, which may be the same on all.
+    """
     dist = _group()
     if dist is None:
         return value
-    values = [value] * dist.get_world_size()
-    dist.all_gather_object(values, value)
-    return max(values)
+    store, meeting, rank = dist.distributed_c10d._get_default_store(), next(_meetings), dist.get_rank()
+    store.set(f"mlflow_bench/{meeting}/{rank}", repr(float(value)))
+    values = store.multi_get([f"mlflow_bench/{meeting}/{each}" for each in range(dist.get_world_size())])
+    store.delete_key(f"mlflow_bench/{meeting - 1}/{rank}")  # All have come here, so all have read it.
+    return max(map(float, values))
 
 
 def leave() -> None:
     if dist := _group():
-        dist.barrier()
+        barrier()
         dist.destroy_process_group()

@@ -45,7 +45,7 @@ class Recorder:
         return devices.resolve_torch(self.device, self.nproc)
 
     def at_commit(self, path: str | Path) -> Path:
-        """A file of your repository as `git_ref` has it. Without `git_ref`, or if the commit lacks it, `path`."""
+        """A file of your repository as `git_ref` has it, or else as the working tree has it."""
         commit = checkout.active()
         return commit.take(Path(path)) if commit else Path(path)
 
@@ -125,6 +125,10 @@ class Variant(Recorder, Generic[C]):
     def share(self, **values: Any) -> None:
         """Hand JSON values to this variant's trials, which find them in `trial.prepared`."""
         self._emit(Shared(values, variant=self._id))
+
+    def build(self, command: str | None) -> None:
+        """Run a shell command once for this variant's commit, in a clean checkout; without one, in the working tree."""
+        checkout.build(command)
 
     def skip(self, reason: str) -> None:
         """Run no trial of this variant, and list it as skipped."""

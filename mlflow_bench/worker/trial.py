@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import sys
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from pathlib import Path
@@ -56,6 +57,7 @@ class Trial(Recorder):
         rank: int = 0,
         local_rank: int = 0,
         variants: Sequence[str] = (),
+        leave: Callable[[Exception | None], NoReturn] = sys.exit,  # type: ignore[assignment]
     ) -> None:
         super().__init__(loop.emit, settings, artifacts)
         self.variant = variant
@@ -67,6 +69,7 @@ class Trial(Recorder):
         self.folder = folder
         self._logs = logs or folder
         self._loop = loop
+        self._leave = leave
         self._doubts: set[str] = set()
 
     def use_torch(self, *, process_group: bool = True) -> Any:
@@ -180,6 +183,13 @@ class Trial(Recorder):
         """Wait for this trial's turn, then start the clock. End the step with `Step.end`."""
         return self._loop.begin()
 
+    def extend_warmup(self, steps: int) -> None:
+        """Warm up for this many more steps. Call it before the first measured step ends, which then is one of them.
+
+        With several ranks, all call it at the same point, and the largest number holds.
+        """
+        self.n_warmup += self._loop.extend_warmup(steps)
+
     def repeat(self, stage: str, work: Callable[[], object], *, minus: str | None = None) -> None:
         """After the steps, loop `work` alone to get a stage's energy. With no sensor it is never called.
 
@@ -230,6 +240,10 @@ class Trial(Recorder):
     def skip(self, reason: str) -> NoReturn:
         """End this trial, and list its variant as skipped."""
         raise Skipped(reason)
+
+    def exit(self, problem: Exception | None = None) -> NoReturn:
+        """End the process here, as if the workload had returned or raised `problem`. No `finally` or `atexit` runs."""
+        self._leave(problem)
 
     def _synchronize(self) -> None:
         self._loop.synchronize()

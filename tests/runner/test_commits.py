@@ -1,10 +1,12 @@
 import os
+import shutil
 import subprocess
 import sys
 import venv
 
 import pytest
 
+from mlflow_bench.probes.git import code_name
 from tests.support.bench import ROOT
 
 BENCH = """
@@ -105,7 +107,7 @@ def test_a_commit_keeps_its_own_defaults_unless_the_user_sets_them(bench, reposi
 
 
 def test_a_module_that_the_commit_lacks_is_not_taken_from_the_working_tree(bench, repository):
-    bench.write("later.py", "")
+    commit(bench, {"later.py": ""})
     bench.write("new.py", BENCH.replace("from mylib import core", "import later"))
     outcome = bench.run("new.py", "--git_ref", "main", code=1)
     assert "No module named 'later' in the commit" in outcome.variant("default")["reason"]
@@ -122,16 +124,90 @@ def test_a_config_is_the_commit_s_or_the_trial_fails(bench, repository):
     reads = BENCH.replace(
         "from mylib import core", "core = type('', (), {'EDITION': int(open(PLACE).read()), 'work': int})"
     )
-    files = {
-        "here.py": reads.replace("PLACE", "'size.txt'"),
-        "beside.py": reads.replace("PLACE", "__file__[:-9] + 'size.txt'"),
-    }
-    commit(bench, files | {"size.txt": "1"})
-    commit(bench, {"size.txt": "2"})
+    absolute = repr(str(bench.folder / "size.txt"))
+    commit(bench, {"here.py": reads.replace("PLACE", "'size.txt'"), "fixed.py": reads.replace("PLACE", absolute)})
+    for size in "12":
+        commit(bench, {"size.txt": size})
     git(bench, "remote", "add", "origin", "https://not-for-logs:x@example.com/a.git")
-    outcome = bench.run("beside.py", "--vary=git_ref=HEAD~1,HEAD")
+    outcome = bench.run("here.py", "--vary=git_ref=HEAD~1,HEAD")
     assert [v["metrics"]["edition"] for v in outcome.result["variants"]] == [1, 2]
     assert outcome.result["provenance"]["git_remote"] == "https://example.com/a.git"
-    outcome = bench.run("here.py", "--vary=git_ref=HEAD~1,HEAD", code=1)
+    outcome = bench.run("fixed.py", "--vary=git_ref=HEAD~1,HEAD", code=1)
     assert "size.txt was taken from the working tree" in outcome.variant("git_ref=HEAD~1")["reason"]
     assert outcome.variant("git_ref=HEAD")["status"] == "finished"
+
+
+REPORT = """
+    import json, os, subprocess, sys
+    shards = [name for _, _, names in os.walk("data") for name in names]
+    at = subprocess.check_output(["git", "rev-parse", "HEAD"], text=True)
+    facts = dict(built=open("out/made").read(), given=open(sys.argv[1]).read(), beside=open("../beside").read())
+    print(json.dumps({name: int(text) for name, text in facts.items()} | dict(shards=len(shards), at=int(at[:6], 16))))
+"""
+ONCE = ("--rounds=1", "--warmup=0", "--steps=1", "--sensors=none")
+
+
+def test_a_command_is_built_once_at_each_commit_and_finds_untracked_data(bench):
+    outer, bench.folder = bench.folder, bench.folder / "project"
+    bench.write("../beside", "7")
+    for name in ("data/a/1", "data/b/2", "out/made"):
+        bench.write(name, "0")
+    git(bench, "init", "-q")
+    files = {"report.py": REPORT, "data/README": "", ".gitignore": "out"}
+    ids = [commit(bench, files | {"source": edition}) for edition in "123"]
+    build = f"echo >> {outer}/builds; test $(cat source) != 3 && mkdir out && cp source out/made"
+    options = [f"--vary=git_ref={','.join(ids)}", "--matrix=env=A=1,A=2", f"--build={build}", "--reads=json", *ONCE]
+
+    outcome = bench.run("command", *options, "--", sys.executable, "report.py", bench.folder / "source", code=1)
+
+    for edition, variant in enumerate(outcome.result["variants"][:2], 1):
+        expected = {"built": edition, "given": edition, "beside": 7, "shards": 3, "at": int(ids[edition - 1][:6], 16)}
+        assert {name: variant["metrics"][name] for name in expected} == expected
+    assert "exited with status 1" in outcome.result["variants"][2]["reason"]
+    assert (outer / "builds").read_text().count("\n") == 3
+    assert (bench.folder / "out/made").read_text() == "0"
+
+
+def test_a_program_that_the_working_tree_compiled_is_not_taken_for_a_commit_s(bench, repository):
+    commit(bench, {"main.c": "int main() {}"})
+    shutil.copy(shutil.which("true"), bench.folder / "program")
+    assert "make it with build" in bench.run("command", "--git_ref=main", "--cmd=./program", *ONCE, code=2).text
+
+
+def test_a_script_s_run_names_its_own_repository_in_every_clone(bench):
+    git(bench, "init", "-q", "a")
+    git(bench, "init", "-q", "b")
+    for name in "ab":
+        bench.write(f"{name}/train.py", f"def step(): '{name}'\nwhile True: step()")
+        git(bench, "-C", name, "add", ".")
+        git(bench, "-C", name, "commit", "-qm", "first")
+    git(bench, "clone", "-q", "a", "c")
+    bench.write("b/helper.py", "")
+    scripts = "--vary=script=a/train.py,b/train.py,c/train.py"
+    result = bench.run("script", scripts, "--step_at=train:step", *ONCE).result
+    a, b, c = (each["provenance"] for each in result["variants"])
+    assert [each["git_commit"] for each in (a, b, c)] == [git(bench, "-C", each, "rev-parse", "HEAD") for each in "abc"]
+    assert [each["git_dirty"] for each in (a, b, c)] == ["false", "true", "false"]
+    assert a["code"] == c["code"] != b["code"]
+    assert "git_commit" not in result["provenance"]
+
+
+@pytest.mark.parametrize(
+    "url", ["git@Example.com:team/a.git", "https://token@example.com/team/a/", "ssh://git@example.com:22/team/a.git"]
+)
+def test_a_project_has_one_name_however_it_was_cloned(bench, repository, url):
+    git(bench, "remote", "add", "origin", url)
+    assert code_name(str(bench.folder / "bench.py")) == "example.com/team/a:bench.py"
+
+
+def test_a_submodule_is_at_the_commit_that_its_parent_names(bench, repository):
+    git(bench, "init", "-q", "part")
+    for edition in "12":
+        bench.write("part/edition", edition)
+        git(bench, "-C", "part", "add", ".")
+        git(bench, "-C", "part", "commit", "-qm", "change")
+        git(bench, "add", "part")
+        git(bench, "commit", "-qm", "move the submodule")
+    report = 'echo "{\\"edition\\": $(cat part/edition)}"'
+    outcome = bench.run("command", "--vary=git_ref=HEAD~1,HEAD", "--reads=json", *ONCE, "--", "sh", "-c", report)
+    assert [each["metrics"]["edition"] for each in outcome.result["variants"]] == [1, 2]

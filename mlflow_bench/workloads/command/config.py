@@ -11,6 +11,7 @@ from mlflow_bench import Refusal, param
 from mlflow_bench.workloads.shared.programs import split_words, variables
 
 _SHELL_OPERATORS = {"|", "||", "&", "&&", ";", "<", ">", ">>", "2>", "2>&1", "&>"}
+_SCRIPTS = (".py", ".sh", ".js", ".jl")
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,9 @@ class Config:
     )
     result_file: str | None = param(
         None, "the JSON file with those numbers, if cmd does not name it; * matches any text"
+    )
+    build: str | None = param(
+        None, "a shell command that builds the program, once for each git_ref", fingerprint="unless_default"
     )
 
     def __post_init__(self) -> None:
@@ -36,6 +40,13 @@ class Config:
     def words(self) -> list[str]:
         words = split_words(self.cmd, "cmd")
         return [*map(os.path.expanduser, words[:1]), *words[1:]]
+
+    def code(self) -> str:
+        """The script that the command runs, or a program that was built here, or else the current folder."""
+        program, *arguments = self.words()
+        scripts = [each for each in (program, *arguments) if each.endswith(_SCRIPTS) and os.path.isfile(each)]
+        is_local = os.sep in program and not (os.path.isabs(program) or os.path.islink(program))
+        return scripts[0] if scripts else program if is_local else "."
 
     def _words_as_written(self) -> list[str]:
         try:

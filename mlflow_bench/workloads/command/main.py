@@ -12,14 +12,15 @@ from mlflow_bench import Case, Metric, ProgramError, Refusal, Step, Trial, workl
 from mlflow_bench.workloads.command.config import Config
 from mlflow_bench.workloads.command.reading import Reader
 from mlflow_bench.workloads.shared.gpus import Cards
-from mlflow_bench.workloads.shared.programs import check_threads, isolate_mlflow, variables
+from mlflow_bench.workloads.shared.programs import at_commit, check_threads, isolate_mlflow, variables
 
 
 def prepare(case: Case[Config]) -> None:
     for variant in case.variants:
         config = variant.config
         check_threads(variant, config.env)
-        program = config.words()[0]
+        variant.build(config.build)
+        program = at_commit(variant, config.words())[0]
         if not shutil.which(program, path=variables(config.env).get("PATH")):
             if "=" in program:
                 raise Refusal(f"cmd begins with the variable {program.partition('=')[0]}; set variables with env")
@@ -27,12 +28,13 @@ def prepare(case: Case[Config]) -> None:
                 raise Refusal(
                     f"{program} cannot be run; write it as ./{os.path.basename(program)}, and make it executable"
                 )
-            raise Refusal(f"there is no program {program}; check its path, or PATH")
+            raise Refusal(f"there is no program {program}; check its path, or PATH. At a git_ref, make it with build")
 
 
 @workload(
     prepare=prepare,
     environment=lambda config: variables(config.env),
+    user_code=Config.code,
     passthrough="cmd",
     metrics={"error_percent": Metric(better="lower", headline=True)},
     steps=3,
@@ -44,7 +46,7 @@ def command(config: Config, trial: Trial) -> None:
     isolate_mlflow(trial, config.env)
     if "PYTHONUNBUFFERED" not in variables(config.env):
         os.environ.pop("PYTHONUNBUFFERED", None)  # The harness sets it, and it slows a program that prints much.
-    cards, words = Cards(trial), config.words()
+    cards, words = Cards(trial), at_commit(trial, config.words())
     reader = None if config.reads == "none" else Reader(config, trial)
 
     while trial.more():

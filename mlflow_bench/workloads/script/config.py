@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import importlib.util
+import os
 import re
 from dataclasses import dataclass
+from importlib.machinery import PathFinder
 
 from mlflow_bench import Refusal, param
 from mlflow_bench.workloads.shared.programs import split_words, variables
@@ -35,6 +38,15 @@ class Config:
             raise Refusal(f"step_at got {self.step_at!r}; write it as module:function, such as train:train_step")
         variables(self.env)
         self.arguments()
+
+    def code(self) -> str:
+        """The script's file. An installed module is no code of the user's, so the current folder stands for it."""
+        if self.script:
+            return os.path.expanduser(self.script)
+        top = str(self.module).partition(".")[0]
+        spec = PathFinder.find_spec(top, [os.getcwd()]) or importlib.util.find_spec(top)
+        found = spec and next(iter(spec.submodule_search_locations or ()), spec.origin)
+        return found if found and not re.search(r"/(site|dist)-packages/", found) else "."
 
     def arguments(self) -> list[str]:
         return split_words(self.args, "args") + split_words(self.extra_args, "extra_args")

@@ -18,7 +18,7 @@ from mlflow_bench.workloads.script.imports import ImportWatch
 from mlflow_bench.workloads.script.step_at import StepAt
 from mlflow_bench.workloads.script.stepper import Finished, Stepper
 from mlflow_bench.workloads.script.torch_hooks import TorchHooks
-from mlflow_bench.workloads.shared.programs import check_threads, isolate_mlflow, last_words, variables
+from mlflow_bench.workloads.shared.programs import at_commit, check_threads, isolate_mlflow, last_words, variables
 
 
 def prepare(case: Case[Config]) -> None:
@@ -32,6 +32,7 @@ def prepare(case: Case[Config]) -> None:
 @workload(
     prepare=prepare,
     environment=lambda config: variables(config.env),
+    user_code=Config.code,
     passthrough="args",
     distributed=True,
     steps=10,
@@ -69,7 +70,7 @@ def _seed(imports: ImportWatch, seed: int) -> None:
 def _run_as_main(config: Config, trial: Trial, imports: ImportWatch, step_at: StepAt | None) -> None:
     """As Python does. `runpy` has no way to change the code, which `step_at` needs."""
     main = ModuleType("__main__")
-    sys.argv[:] = ["-m", *config.arguments()]
+    sys.argv[:] = ["-m", *at_commit(trial, config.arguments())]
     if step_at and step_at.module != "__main__":
         step_at.watch(imports)
     if config.script:

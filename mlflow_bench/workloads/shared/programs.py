@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 import shlex
+from pathlib import Path
 from typing import IO, Any
 
 from mlflow_bench import Refusal, Trial, Variant
@@ -34,6 +35,18 @@ def variables(text: str | None) -> dict[str, str]:
             raise Refusal(f"env is logged, and {name} looks like a secret; export it in your shell instead")
         found[name] = value
     return found
+
+
+def at_commit(place: Trial | Variant[Any], words: list[str]) -> list[str]:
+    """Point the words that name a file by its absolute path, also as --flag=FILE, to the commit's version."""
+
+    def moved(word: str) -> str:
+        flag, equals, path = word.partition("=") if not word.startswith("/") else ("", "", word)
+        if path.startswith("/") and os.path.isfile(theirs := place.at_commit(path)) and theirs != Path(path):
+            return f"{flag}{equals}{theirs}"
+        return word
+
+    return [moved(word) for word in words]
 
 
 def check_threads(variant: Variant[Any], env: str | None) -> None:

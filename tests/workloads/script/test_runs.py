@@ -40,6 +40,7 @@ def test_the_script_and_its_imports_come_from_each_commit(bench):
         for words in (["init", "-q"], ["add", "train.py", "helper.py"], ["commit", "-qm", "change"]):
             subprocess.run([*git, *words], cwd=bench.folder, check=True)
     write(bench, 3)
+    bench.write("seen", "")
     options = ["--script=train.py", "--step_at=train:step", "--vary=git_ref=HEAD~1,HEAD,none", *SHORT]
     outcome = bench.run("script", *options, "--", "--note", "it's $x")
     assert sorted((each["script"], each["helper"], each["note"]) for each in seen(bench)) == [
