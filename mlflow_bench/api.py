@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from pydantic import PrivateAttr
 
 from mlflow_bench.errors import Refusal
-from mlflow_bench.plan import targets
+from mlflow_bench.plan.request import Request, installed
 from mlflow_bench.record.params import spell
 from mlflow_bench.report import comparisons, document, markdown, terminal
 from mlflow_bench.report.document import Block, Line
@@ -124,10 +124,9 @@ def run(target: str | os.PathLike[str] | Workload, /, **options: object) -> Benc
     from mlflow_bench.commands.dry_run import dry_run, unmeasured
     from mlflow_bench.commands.flow import run as run_plan
     from mlflow_bench.plan.planner import make_plan
-    from mlflow_bench.plan.request import Request
     from mlflow_bench.runner.signals import Interrupted, Stop
 
-    plan = make_plan(Request.from_python(_name_of(target), options))
+    plan = make_plan(Request(_name_of(target)).with_values(options))
     if plan.settings.dry_run:
         result = BenchmarkResult(**dict(unmeasured(plan)))
         result._planned = dry_run(plan)
@@ -178,7 +177,7 @@ def _name_of(target: object) -> str:
         return str(os.fspath(target))
     if not isinstance(target, Workload):
         raise Refusal(f"run takes a name, a file or a function under @workload, not {type(target).__name__}")
-    for name, entry in targets.installed().items():
+    for name, entry in installed().items():
         module, _, attribute = entry.partition(":")
         if getattr(sys.modules.get(module), attribute, None) is target:
             return name

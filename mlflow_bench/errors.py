@@ -12,10 +12,10 @@ class Refusal(Exception):
     """
 
 
-def suggest(given: str, known: Iterable[str]) -> str:
-    """The end of an error message: the nearest known name, or else all of them."""
+def suggest(given: str, known: Iterable[str], otherwise: str = "") -> str:
+    """The end of an error message: the nearest known name, or else `otherwise`, which by default lists them all."""
     names = list(dict.fromkeys(known))
     lowered = {name.lower(): name for name in names}
     if near := difflib.get_close_matches(given.lower(), lowered, n=1):
         return f"did you mean {lowered[near[0]]!r}?"
-    return f"choose from {', '.join(names)}" if names else "there are none"
+    return otherwise or (f"choose from {', '.join(names)}" if names else "there are none")

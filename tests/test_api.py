@@ -7,6 +7,7 @@ import pytest
 
 import mlflow_bench
 from mlflow_bench import Refusal, Trial
+from mlflow_bench.plan.planner import plan_from_arguments
 from tests.support.scripts import python
 
 WORKLOAD = """
@@ -75,7 +76,8 @@ def test_values_that_a_command_line_cannot_hold(nap):
     texts = ["a, b; c=d", "é: #1\n"]
     result = mlflow_bench.run("nap.py", variants={"x": {"ms": 1e-5}}, vary={"text": texts}, offline=True)
     assert [(each.params["text"], each.params["ms"]) for each in result.variants] == [(text, 1e-5) for text in texts]
-    assert os.path.exists(shlex.split(result.provenance["command"])[2])
+    again = plan_from_arguments(shlex.split(result.provenance["command"])[2:])
+    assert [each.params["text"] for each in again.cases[0].variants] == texts
 
 
 def test_a_failed_trial_is_a_result_and_ctrl_c_is_an_exception(nap):

@@ -10,8 +10,8 @@ from markdown_it import MarkdownIt
 
 import mlflow_bench
 from mlflow_bench.cli import commands
-from mlflow_bench.plan import targets
 from mlflow_bench.plan.inspector import Inspector
+from mlflow_bench.plan.request import installed
 from tests.support.bench import ROOT
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("projects/*/README.md"))]
@@ -53,7 +53,7 @@ def test_links_lead_to_files_and_headings(page):
 
 def test_every_parameter_and_option_has_help():
     with Inspector() as inspector:
-        workloads = {name: inspector.describe(target) for name, target in targets.installed().items()}
+        workloads = {name: inspector.describe(target) for name, target in installed().items()}
     built_in = {name: each for name, each in workloads.items() if each.target.startswith("mlflow_bench.")}
     assert {"pretrain", "script"} <= set(built_in)
     assert all(parameter.help for each in built_in.values() for parameter in each.parameters.values())

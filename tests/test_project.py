@@ -10,7 +10,7 @@ import sys
 import pytest
 import yaml
 
-from mlflow_bench.plan.targets import installed
+from mlflow_bench.plan.request import installed
 from tests.support.bench import ROOT, TOY, is_alive, wait_for
 from tests.support.scripts import python
 

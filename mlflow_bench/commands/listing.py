@@ -3,17 +3,15 @@
 import shutil
 import sys
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 import click
 
 from mlflow_bench.errors import Refusal
-from mlflow_bench.plan import targets
 from mlflow_bench.plan.inspector import Inspector
 from mlflow_bench.plan.model import Parameter
-from mlflow_bench.plan.options import RawValue
-from mlflow_bench.plan.vocabulary import TRIAL_SETTINGS, Vocabulary
+from mlflow_bench.plan.request import Request, installed
+from mlflow_bench.plan.vocabulary import Vocabulary
 from mlflow_bench.record.params import case_label, spell
 
 _STRUCTURE = [
@@ -76,7 +74,7 @@ class Entry:
 def installed_workloads() -> list[Entry]:
     entries = []
     with Inspector() as inspector:
-        for name, target in sorted(targets.installed().items()):
+        for name, target in sorted(installed().items()):
             try:
                 workload = inspector.describe(target)
                 missing = inspector.missing(workload.requires)
@@ -90,14 +88,10 @@ def installed_workloads() -> list[Entry]:
 
 def manual(target: str) -> tuple[str, dict[str, list[tuple[str, str]]]]:
     """A workload's summary, and titled lists of terms with their meanings."""
-    named, folder = RawValue(target), Path()
-    if targets.is_suite(target):
-        from mlflow_bench.plan.suite import read_suite  # `list` alone should not pay for YAML.
-
-        named, folder = read_suite(Path(target))[0], Path(target).parent
     with Inspector() as inspector:
-        workload = inspector.describe(targets.resolve(named, folder))
-    settings = TRIAL_SETTINGS | Vocabulary(workload).settings
+        workload = inspector.describe(Request(target).resolve()[0])
+    words = Vocabulary(workload)
+    settings = words.trial_settings | words.settings
     defaults = workload.settings | workload.matrix
     return f"{workload.name}: {workload.summary}".removesuffix(": "), {
         "Parameters": [_row(each, defaults) for each in workload.parameters.values()],

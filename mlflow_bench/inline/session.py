@@ -19,8 +19,7 @@ from mlflow_bench.inline.handover import destination, hand_over
 from mlflow_bench.inline.loop import OpenLoop
 from mlflow_bench.inline.sampling import Sampler
 from mlflow_bench.inline.tracked_trial import LOOP_SETTINGS, TrackedTrial
-from mlflow_bench.plan import values
-from mlflow_bench.plan.options import RawValue
+from mlflow_bench.plan.options import RawValue, coerce
 from mlflow_bench.plan.vocabulary import SETTINGS, TRIAL_SETTINGS
 from mlflow_bench.record.events import (
     End,
@@ -76,7 +75,7 @@ def check(
         raise Refusal(f"track's wait must be 0 to 86,400 seconds, not {wait!r}")
 
     def typed(setting: str, value: object) -> Any:
-        return values.coerce((SETTINGS | TRIAL_SETTINGS)[setting], RawValue(value, "track"))
+        return coerce((SETTINGS | TRIAL_SETTINGS)[setting], RawValue(value, "track"))
 
     return TrackOptions(
         name=name.strip(),

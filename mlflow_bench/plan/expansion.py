@@ -8,8 +8,7 @@ from typing import Any
 
 from mlflow_bench.errors import Refusal, suggest
 from mlflow_bench.plan.model import MAX_VARIANT_RUNS, WorkloadSpec
-from mlflow_bench.plan.options import RawOptions, RawValue, axes, from_code, items, normalize
-from mlflow_bench.plan.values import coerce
+from mlflow_bench.plan.options import RawOptions, RawValue, axes, coerce, from_code, items, normalize
 from mlflow_bench.plan.vocabulary import Vocabulary
 from mlflow_bench.record.params import case_label, spell
 from mlflow_bench.redaction import redact_value

@@ -10,14 +10,14 @@ from typing import Any
 from mlflow_bench import redaction
 from mlflow_bench.errors import Refusal, suggest
 from mlflow_bench.limits import parse_gate, percentage
-from mlflow_bench.plan import checks, commits, values
+from mlflow_bench.plan import checks, commits
 from mlflow_bench.plan.expansion import Overrides, check_size, last, make_cases, make_variants, read_axes
 from mlflow_bench.plan.gpu_defaults import gpu_options
 from mlflow_bench.plan.inspector import ImportFailure, Inspector, find_interpreter
 from mlflow_bench.plan.model import CasePlan, Plan, VariantPlan, WorkloadSpec
-from mlflow_bench.plan.options import RawOptions, RawValue, axes, from_code, items, normalize
+from mlflow_bench.plan.options import STRUCTURE, RawOptions, RawValue, axes, coerce, from_code, items, normalize
 from mlflow_bench.plan.request import Request
-from mlflow_bench.plan.vocabulary import STRUCTURE, TRIAL_SETTINGS, Vocabulary
+from mlflow_bench.plan.vocabulary import Vocabulary
 from mlflow_bench.record.params import spell
 from mlflow_bench.record.settings import Settings, TrialSettings
 
@@ -29,7 +29,8 @@ def plan_from_arguments(arguments: Sequence[str], *, recorded: bool = False) -> 
 
 def make_plan(request: Request, *, recorded: bool = False) -> Plan:
     """Arguments that a benchmark has `recorded` already hold whatever defaults it took for its GPU."""
-    target, suite, command_line = request.target, request.suite, dict(request.options)
+    target, suite = request.resolve()
+    command_line = dict(request.options)
     with ExitStack() as stack:
         inspector, workload = _inspect(stack, target, [suite, command_line])
         words = Vocabulary(workload)
@@ -37,12 +38,10 @@ def make_plan(request: Request, *, recorded: bool = False) -> Plan:
             _pass_through(workload, command_line, request.passed_through)
         defaults = words.rename(from_code(workload.settings, f"{workload.name}'s defaults").value)
         layers = [defaults, *(_translate(inspector, target, words, layer) for layer in (suite, command_line))]
-        plan = _assemble(workload, words, layers, request.arguments)
+        plan = _assemble(workload, words, layers, request)
         if not recorded and (added := gpu_options(plan, words, layers[1:], inspector)):
-            first, *rest = request.arguments
-            arguments = (first, *(f"--{name}={text}" for name, text in added.items()), *rest)
-            layers.insert(1, {name: RawValue(text) for name, text in added.items()})
-            plan = replace(_assemble(workload, words, layers, arguments), gpu_options=added)
+            layers.insert(1, from_code(added).value)
+            plan = replace(_assemble(workload, words, layers, request.with_values(added)), gpu_options=added)
         checks.check_settings(plan)
         checks.check_with_workload(plan, inspector)
         plan = commits.locate(plan, inspector)
@@ -74,7 +73,7 @@ def _find_python(given: RawValue) -> str | None:
     if isinstance(given.value, list):
         return next(filter(None, map(_find_python, given.value)), None)
     for name, each in given.value.items() if isinstance(given.value, dict) else ():
-        if name.rpartition(".")[2] == "python" and each.value:
+        if name.rpartition(".")[2] in ("python", "bench_python") and each.value:
             return str(items(each, name)[0].value)
         if found := _find_python(RawValue(axes(each, name)) if name in ("vary", "matrix") else each):
             return found
@@ -92,9 +91,7 @@ def _translate(inspector: Inspector, target: str, words: Vocabulary, options: Ra
     """The options under their canonical names, as the workload rewrote them."""
     options = words.rename(options)
     texts = {
-        name: given.value if isinstance(given.value, str) else ""
-        for name, given in options.items()
-        if given.value is not None
+        name: "" if isinstance(given.value, (list, dict)) else spell(given.value) for name, given in options.items()
     }
     if not texts:
         return options
@@ -109,16 +106,16 @@ def _translate(inspector: Inspector, target: str, words: Vocabulary, options: Ra
     )
 
 
-def _assemble(workload: WorkloadSpec, words: Vocabulary, layers: list[RawOptions], arguments: tuple[str, ...]) -> Plan:
+def _assemble(workload: WorkloadSpec, words: Vocabulary, layers: list[RawOptions], request: Request) -> Plan:
     defaults = {
-        name: values.coerce(each, from_code(each.default, f"{workload.name}'s defaults"))
+        name: coerce(each, from_code(each.default, f"{workload.name}'s defaults"))
         if each.default is not None and (each.kind != "str" or each.many)
         else each.default
         for name, each in words.per_trial.items()
         if not each.required
     }
     given_settings = {
-        setting.name: values.coerce(setting, given)
+        setting.name: coerce(setting, given)
         for layer in layers
         for name, given in layer.items()
         if (setting := words.settings.get(name))
@@ -135,7 +132,7 @@ def _assemble(workload: WorkloadSpec, words: Vocabulary, layers: list[RawOptions
         for name, given in layer.items():
             if name in words.per_trial:
                 if name not in workload.matrix:
-                    base[name] = values.coerce(words.per_trial[name], given)
+                    base[name] = coerce(words.per_trial[name], given)
             elif name not in words.settings and name not in STRUCTURE and "." not in name:
                 raise words.unknown(name, given)
     vary = read_axes(words, last(layers, "vary"), "vary")
@@ -147,12 +144,17 @@ def _assemble(workload: WorkloadSpec, words: Vocabulary, layers: list[RawOptions
     numbers = count()
     planned = []
     for case in cases:
-        own = [_variant(workload, next(numbers), each, defaults, base | case.values | each.values) for each in variants]
+        own = [
+            _variant(workload, words, next(numbers), each, defaults, base | case.values | each.values)
+            for each in variants
+        ]
         planned.append(CasePlan(case.name, case.values, tuple(own)))
     warnings = _without_effect(workload, layers[-1], cases, variants) + _secrets(planned)
     margin = percentage(settings.margin, "margin")
     warnings += checks.thin_percentiles(settings, planned)
-    return Plan(workload, tuple(planned), settings, margin, parse_gate(settings.gate).thresholds, arguments, warnings)
+    return Plan(
+        workload, tuple(planned), settings, margin, parse_gate(settings.gate).thresholds, request.arguments, warnings
+    )
 
 
 def _searched_parameter(workload: WorkloadSpec, written: str) -> str:
@@ -170,12 +172,17 @@ def _searched_parameter(workload: WorkloadSpec, written: str) -> str:
 
 
 def _variant(
-    workload: WorkloadSpec, number: int, variant: Overrides, defaults: dict[str, Any], overrides: dict[str, Any]
+    workload: WorkloadSpec,
+    words: Vocabulary,
+    number: int,
+    variant: Overrides,
+    defaults: dict[str, Any],
+    overrides: dict[str, Any],
 ) -> VariantPlan:
     chosen = defaults | overrides
     if missing := [each for each in workload.parameters if each not in chosen]:
         raise Refusal(f"{workload.name} has no default for {missing[0]}; give --{missing[0]} VALUE")
-    settings = TrialSettings(**{each: chosen[each] for each in TRIAL_SETTINGS})
+    settings = TrialSettings(**{each.name: chosen[name] for name, each in words.trial_settings.items()})
     settings = replace(settings, device=checks.check_device(settings.device))
     if settings.python:
         settings = replace(settings, python=find_interpreter(settings.python))

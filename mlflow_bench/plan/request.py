@@ -1,121 +1,130 @@
 """What the user asks for. The command line and the Python API each build one, and the planner reads nothing else."""
 
-import hashlib
 import json
-import os
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from mlflow_bench.errors import Refusal
-from mlflow_bench.home import home
-from mlflow_bench.plan import targets
-from mlflow_bench.plan.options import RawOptions, RawValue, normalize, parse_arguments
-from mlflow_bench.plan.suite import read_suite
+from mlflow_bench.errors import Refusal, suggest
+from mlflow_bench.plan.options import (
+    STRUCTURE,
+    RawOptions,
+    RawValue,
+    from_code,
+    from_json,
+    normalize,
+    parse_arguments,
+    to_code,
+)
 from mlflow_bench.record.params import spell
 from mlflow_bench.redaction import MASK, redact_value
+from mlflow_bench.worker.loading import no_workload_fixes, split_target
+from mlflow_bench.worker.schema import plain
+
+_MAKES_A_WORKLOAD = re.compile(rb"@[\w.]*workload\b|\bworkload(\(| as )|mlflow_bench\.workloads")
 
 
 @dataclass(frozen=True)
 class Request:
-    """Values stay text until the workload has said what type each parameter has.
+    """Values are checked once the workload has said what type each parameter has.
 
     Attributes:
-        target: The workload, as a worker can load it.
-        arguments: Those of the `mlflow-bench run` that asks for the same. They are recorded, and `resume` reads them.
-        suite: The options of a suite, which `options` outrank.
+        name: A workload, a file or a suite, as the user named it.
+        options: They outrank a suite's.
         passed_through: The words after `--`.
     """
 
-    target: str
-    arguments: tuple[str, ...]
-    suite: RawOptions = field(default_factory=dict)
+    name: str
     options: RawOptions = field(default_factory=dict)
-    passed_through: Sequence[str] = ()
+    passed_through: tuple[str, ...] = ()
 
     @classmethod
     def from_arguments(cls, arguments: Sequence[str]) -> "Request":
-        """A workload, a file or a suite, and then options."""
-        _require_text(arguments)
+        """Parse the arguments of `mlflow-bench run`."""
         options, passed_through = parse_arguments(arguments[1:])
-        target, suite = _resolve(arguments[0])
-        return cls(target, tuple(arguments), suite, options, passed_through)
+        for name in options.keys() & STRUCTURE:
+            if options[name].value.lstrip().startswith(("{", "[")):
+                options[name] = from_json(options[name], name)
+        return cls(arguments[0], options, tuple(passed_through))
 
-    @classmethod
-    def from_python(cls, name: str, values: Mapping[str, object]) -> "Request":
-        """What a command line cannot say counts as a suite, and is kept as one for the recorded command."""
-        plain = json.loads(json.dumps(values, default=_plain))
-        texts = {key: text for key, value in plain.items() if (text := _as_text(key, value)) is not None}
-        _require_text([name, *texts.values()])
-        target, suite = _resolve(name)
-        if nested := {key: value for key, value in plain.items() if key not in texts}:
-            if targets.is_suite(name):
-                raise Refusal(f"{next(iter(nested))} is too nested to override a suite; write it in {name}")
-            suite = {normalize(key): _raw(value) for key, value in nested.items()}
-            name = _keep_suite({"workload": target if ".py" in name.lower() else name, **redact_value("", nested)})
-        arguments = (name, *(f"--{key}={text}" for key, text in texts.items()))
-        return cls(target, arguments, suite, {normalize(key): RawValue(text) for key, text in texts.items()})
+    def with_values(self, values: Mapping[str, object]) -> "Request":
+        """Add options from Python, in place of those of the same names."""
+        given = {normalize(name): from_code(_short_form(name, plain(value))) for name, value in values.items()}
+        return replace(self, options=self.options | given)
+
+    @property
+    def arguments(self) -> tuple[str, ...]:
+        """The arguments of the `mlflow-bench run` that asks for the same. They are recorded, for `resume`."""
+        options = (f"--{name}" if given.bare else f"--{name}={_as_text(given)}" for name, given in self.options.items())
+        return self.name, *options, *(("--", *self.passed_through) if self.passed_through else ())
+
+    def resolve(self) -> tuple[str, RawOptions]:
+        """Find the workload, as a worker can load it, and the options of the suite, if it is one."""
+        for word in self.arguments:
+            if re.search("[\ud800-\udfff]", word):
+                raise Refusal(f"the argument {word!a} is not UTF-8 text; if it names a file, rename that")
+        if not self.name.lower().endswith((".yaml", ".yml")):
+            return _find_target(RawValue(self.name), Path()), {}
+        from mlflow_bench.plan.suite import read_suite  # Only a suite should pay for YAML.
+
+        path = Path(self.name).expanduser()
+        workload, suite = read_suite(path)
+        return _find_target(workload, path.parent), suite
 
 
 def lost_a_secret(arguments: Sequence[str]) -> bool:
-    """Whether a recorded command was masked, itself or in the suite that was kept for it."""
-    suite = Path(arguments[0])
-    is_kept = suite.parent == home() / "suites" and suite.is_file()
-    return any(MASK in each for each in [*arguments, suite.read_text(encoding="utf-8") if is_kept else ""])
+    return any(MASK in each for each in arguments)
 
 
-def _require_text(words: Sequence[str]) -> None:
-    for word in words:
-        if re.search("[\ud800-\udfff]", word):
-            raise Refusal(f"the argument {word!a} is not UTF-8 text; if it names a file, rename that")
+def installed() -> dict[str, str]:
+    """The targets of built-in and plug-in workloads, by name."""
+    from importlib.metadata import entry_points  # Slow, so it is imported while a worker starts.
+
+    return {each.name: each.value for each in entry_points(group="mlflow_bench.workloads")}
 
 
-def _resolve(name: str) -> tuple[str, RawOptions]:
-    if not targets.is_suite(name):
-        return targets.resolve(RawValue(name), Path()), {}
-    path = Path(name).expanduser()
-    workload, suite = read_suite(path)
-    return targets.resolve(workload, path.parent), suite
-
-
-def _plain(value: Any) -> Any:
-    """For ranges, arrays and their numbers, and paths."""
-    if hasattr(value, "tolist"):
-        return value.tolist()
-    return list(value) if isinstance(value, range) else dict(value) if isinstance(value, Mapping) else str(value)
-
-
-def _raw(value: Any) -> RawValue:
-    if isinstance(value, dict):
-        return RawValue({name: _raw(each) for name, each in value.items()})
-    if isinstance(value, list):
-        return RawValue([_raw(each) for each in value])
-    return RawValue(None if value is None else spell(value))
-
-
-def _as_text(name: str, value: Any) -> str | None:
-    """None if a command line cannot say it."""
-    if isinstance(value, dict):
-        if name not in ("vary", "matrix"):
-            return None
-        axes = {axis: _as_text(axis, each if isinstance(each, list) else [each]) for axis, each in value.items()}
-        return None if None in axes.values() else ";".join(f"{axis}={text}" for axis, text in axes.items())
-    if isinstance(value, list):
-        texts = [spell(each) if not isinstance(each, (dict, list)) else "" for each in value]
-        if not all(text and text == text.strip() and not set(text) & set(",;") for text in texts):
-            return None
-    return spell(value)
-
-
-def _keep_suite(suite: dict[str, Any]) -> str:
-    text = json.dumps(suite, indent=2, ensure_ascii=False)
-    _require_text(text.splitlines())
-    path = home() / "suites" / f"{hashlib.sha256(text.encode()).hexdigest()[:16]}.yaml"
+def _find_target(given: RawValue, folder: Path) -> str:
+    source, name = split_target(given.value)
+    if not source.lower().endswith(".py"):
+        known = installed()
+        for each, target in known.items():
+            if normalize(each) == normalize(given.value):
+                return target
+        hint = suggest(given.value, known)
+        raise given.refuse(f"unknown workload {given.value!r}; {hint} (or give a .py or .yaml file)")
+    path = (folder / Path(source).expanduser()).absolute()
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(text, encoding="utf-8")
+        text = path.read_bytes()
     except OSError as error:
-        raise Refusal(f"cannot write {path}: {error.strerror}; set MLFLOW_BENCH_HOME to a writable folder") from None
-    return os.fspath(path)
+        raise given.refuse(f"there is no file {path} to read ({error.strerror}); check the path") from None
+    # Importing a training script would run it.
+    if not (name or (b"mlflow_bench" in text and _MAKES_A_WORKLOAD.search(text))):
+        raise given.refuse(
+            f"{source} has no workload, and was not run; {no_workload_fixes(source)}. "
+            f"If it does import a workload, name that, as {path.name}:NAME"
+        )
+    return f"{path}:{name}" if name else str(path)
+
+
+def _short_form(name: str, value: Any) -> Any:
+    """A list means the same as its items with commas between them, also where text is expected, as in `gate`."""
+    if isinstance(value, list) and all(map(_needs_no_quotes, value)):
+        return spell(value)
+    if isinstance(value, dict) and name in ("vary", "matrix"):
+        axes = {axis: _short_form(axis, each if isinstance(each, list) else [each]) for axis, each in value.items()}
+        if all(isinstance(each, str) for each in axes.values()):
+            return ";".join(f"{axis}={text}" for axis, text in axes.items())
+    return "" if value is None and name in ("vary", "matrix") else value
+
+
+def _needs_no_quotes(item: Any) -> bool:
+    return not isinstance(item, (dict, list)) and bool(re.fullmatch(r"[^,;\s]([^,;]*[^,;\s])?", spell(item)))
+
+
+def _as_text(given: RawValue) -> str:
+    value = to_code(given)
+    if isinstance(value, list):
+        value = [each if isinstance(each, dict) else spell(each) for each in value]
+    return json.dumps(redact_value("", value), ensure_ascii=False) if isinstance(value, (dict, list)) else spell(value)

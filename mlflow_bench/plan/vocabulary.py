@@ -4,39 +4,30 @@ from typing import Any
 
 from mlflow_bench.errors import Refusal, suggest
 from mlflow_bench.plan.model import Parameter, WorkloadSpec
-from mlflow_bench.plan.options import RawOptions, RawValue, normalize
-from mlflow_bench.plan.values import coerce
-from mlflow_bench.record.settings import Settings, TrialSettings
+from mlflow_bench.plan.options import STRUCTURE, RawOptions, RawValue, coerce, normalize
+from mlflow_bench.record.settings import Settings, TrialSettings, name_beside
 from mlflow_bench.worker.schema import describe_fields
 
 TRIAL_SETTINGS = {each["name"]: Parameter(**each) for each in describe_fields(TrialSettings)}
 SETTINGS = {each["name"]: Parameter(**each) for each in describe_fields(Settings)}
-STRUCTURE = ("variants", "vary", "matrix", "cases")
-# The settings of the first release. This list never grows: a workload may already use any other name.
-_FIRST_SETTINGS = """
-    rounds schedule spawn sensors energy_window watts_per_core timeout margin gate gate_inconclusive gate_history
-    profile output run_name offline exclusive slurm nnodes node_rank master_addr master_port
-"""
-_RESERVED = {*TRIAL_SETTINGS, *_FIRST_SETTINGS.split(), *STRUCTURE, "workload"}
-_TORCHRUN_SPELLINGS = {"nproc_per_node": "nproc"}
+_TORCHRUN_SPELLINGS = {"nproc_per_node": "bench_nproc"}
 
 
 class Vocabulary:
-    """`settings` are by the names that users write: `bench_NAME` where the workload has a NAME of its own."""
+    """Settings are by the names that users write: `bench_NAME` where the workload has a NAME of its own."""
 
     def __init__(self, workload: WorkloadSpec) -> None:
-        for name in workload.parameters:
-            if normalize(name) in _RESERVED:
-                raise Refusal(
-                    f"{workload.name}'s config has a field {name!r}, which is a setting that every workload has; "
-                    "rename it, or read the setting from the trial"
-                )
+        taken = {normalize(name) for name in (*workload.parameters, *workload.aliases)}
+        if reserved := taken & {*STRUCTURE, "workload"}:
+            raise Refusal(f"{workload.name} has a parameter {min(reserved)!r}, which is a word of suites; rename it")
         self._workload = workload.name
-        self.per_trial = workload.parameters | TRIAL_SETTINGS
-        taken = {normalize(name) for name in (*workload.parameters, *workload.aliases)} - _RESERVED
-        self.settings = {f"bench_{name}" if name in taken else name: each for name, each in SETTINGS.items()}
-        self._canonical = _TORCHRUN_SPELLINGS | {normalize(alias): name for alias, name in workload.aliases.items()}
+        self.trial_settings = {name_beside(name, taken): each for name, each in TRIAL_SETTINGS.items()}
+        self.settings = {name_beside(name, taken): each for name, each in SETTINGS.items()}
+        self.per_trial = workload.parameters | self.trial_settings
+        self._canonical = {f"bench_{name}": name_beside(name, taken) for name in TRIAL_SETTINGS | SETTINGS}
         self._canonical |= {normalize(name): name for name in (*self.per_trial, *self.settings, *STRUCTURE)}
+        for alias, name in (_TORCHRUN_SPELLINGS | workload.aliases).items():
+            self._canonical.setdefault(normalize(alias), self._canonical.get(name, name))
 
     def knows(self, name: str) -> bool:
         return normalize(name) in self._canonical
@@ -56,9 +47,8 @@ class Vocabulary:
             return given.refuse(
                 f"{name} is not supported: results go to MLflow; set MLFLOW_TRACKING_URI and MLFLOW_EXPERIMENT_NAME"
             )
-        hint = suggest(name, self._canonical)
-        if hint.startswith("choose"):
-            hint = f"`mlflow-bench list {self._workload}` shows them all"
+        known = [each for each in self._canonical if not each.startswith("bench_") or each == self._canonical[each]]
+        hint = suggest(name, known, otherwise=f"`mlflow-bench list {self._workload}` shows them all")
         return given.refuse(f"unknown parameter {name!r} for {self._workload}; {hint}")
 
     def trial_parameter(self, name: str, given: RawValue) -> Parameter:

@@ -140,10 +140,8 @@ def workload(
             The run's commit and history, and `git_ref`, are then those of that code's repository.
         **settings: Defaults for the settings that every workload has, as `steps=20, warmup=3`.
     """
-    if metrics is not None and not isinstance(metrics, Mapping):  # The default of a parameter of that name.
-        settings["metrics"], metrics = metrics, None
-    if environment is not None and not callable(environment):
-        settings["environment"], environment = environment, None
+    if not isinstance(metrics or {}, Mapping) or not (environment is None or callable(environment)):
+        raise Refusal("metrics= takes a mapping, and environment= a function; give a parameter's default in the config")
     for key, metric in (metrics or {}).items():
         if problem := declaration_problem(key, metric):
             raise Refusal(problem)

@@ -24,9 +24,9 @@ def describe(workload: Workload) -> dict[str, Any]:
         "name": workload.name,
         "summary": workload.summary,
         "parameters": describe_fields(workload.config_type),
-        "variants": _plain(workload.variants),
-        "matrix": _plain(workload.matrix),
-        "settings": _plain(workload.settings),
+        "variants": plain(workload.variants),
+        "matrix": plain(workload.matrix),
+        "settings": plain(workload.settings),
         "prepares": workload.prepare is not None,
         "requires": list(workload.requires),
         "install": workload.install,
@@ -55,7 +55,7 @@ def describe_fields(config_type: type) -> list[dict[str, Any]]:
             {
                 "name": field.name,
                 "required": required,
-                "default": None if required else _plain(default),
+                "default": None if required else plain(default),
                 **_describe_type(field.name, hints[field.name]),
                 **extras,
             }
@@ -92,7 +92,7 @@ def _describe_type(name: str, hint: Any) -> dict[str, Any]:
     if typing.get_origin(item) is typing.Literal:
         choices = list(typing.get_args(item))
     elif isinstance(item, enum.EnumMeta):
-        choices = _plain(list(item))
+        choices = plain(list(item))
     if len({type(choice) for choice in choices}) == 1:
         item = type(choices[0])
     if item not in _KINDS:
@@ -114,11 +114,14 @@ def _restore(hint: Any, value: Any) -> Any:
     return item(value) if isinstance(item, enum.EnumMeta) else value
 
 
-def _plain(value: Any) -> Any:
+def plain(value: Any) -> Any:
+    """Turn mappings, sequences, arrays, enums and paths into JSON's types."""
+    if hasattr(value, "tolist"):
+        return value.tolist()
     if isinstance(value, Mapping):
-        return {str(key): _plain(each) for key, each in value.items()}
+        return {str(key): plain(each) for key, each in value.items()}
     if isinstance(value, (list, tuple, range)):
-        return [_plain(each) for each in value]
+        return [plain(each) for each in value]
     if isinstance(value, enum.Enum):
         return value.value
     return value if value is None or isinstance(value, (bool, int, float, str)) else str(value)

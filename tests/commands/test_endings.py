@@ -64,7 +64,6 @@ def test_sync_delivers_a_folder_that_it_may_not_write(inside, monkeypatch):
 def test_clean_removes_what_is_old_and_delivered_and_nothing_else(inside):
     home = inside.folder / "home"
     pending = mlflow_bench.run(TOY, rounds=1, variants={"a": {}}, offline=True).folder
-    [suite] = (home / "suites").iterdir()
     for name in ("old", "new", "running", "resumed"):
         folder = shutil.copytree(pending, home / "benchmarks" / name)
         (folder / ".delivered").write_text(str((folder / "journal.jsonl").stat().st_size - (name == "resumed")))
@@ -83,10 +82,10 @@ def test_clean_removes_what_is_old_and_delivered_and_nothing_else(inside):
         assert {each.kind for each in clean(None)} == {DELIVERED, PENDING, RUNNING, CACHES}
         assert removed(clean(None)) == set() == removed(clean(40))
         assert removed(clean(30, dry_run=True)) == {"benchmarks/old"}
-    assert "Would remove 5 of 10" in inside.command("clean", "--older-than=30d", "--dry-run").text
+    assert "Would remove 5 of 9" in inside.command("clean", "--older-than=30d", "--dry-run").text
     gone = {"benchmarks/old", "benchmarks/running", "cache/old", "cache/link", "suites/unused.yaml"}
     assert removed(clean(30)) == gone and not any(os.path.lexists(home / each) for each in gone)
     clean(0)
     assert set(inside.folders()) == {pending, home / "benchmarks/resumed"}
-    assert all(path.exists() for path in (suite, *theirs))
+    assert all(path.exists() for path in theirs)
     assert "30d, 12h or 2w" in inside.command("clean", "--older-than=soon", code=2).text

@@ -47,6 +47,15 @@ def test_a_workload_s_parameter_keeps_its_name(inside):
     assert "--bench_cooldown 0.0" in dict(manual(path)[1]["Settings"])
 
 
+def test_a_parameter_may_have_the_name_of_any_setting(inside):
+    path = inside.write("nap.py", WORKLOAD.format(more='schedule: str = "cosine"; seed: str = "a"; margin: int = 0'))
+    ran = mlflow_bench.run(path, vary={"margin": [1, 2]}, seed="b", bench_seed=7, bench_schedule="sequential")
+    one, two = ran.variants
+    assert [one.params[name] for name in ("schedule", "seed", "margin")] == ["cosine", "b", 1]
+    assert [one.params[f"bench_{name}"] for name in ("schedule", "seed", "margin")] == ["sequential", 7, "2%"]
+    assert one.fingerprint != two.fingerprint and "params.bench_margin" not in one.identity
+
+
 def test_stored_settings_open_with_missing_and_unknown_keys():
     bare = {"id": "a", "workload": "w", "status": "finished", "variants": []}
     opened = Result.model_validate_json(json.dumps(bare | {"settings": {"rounds": 3, "colour": "blue"}}))

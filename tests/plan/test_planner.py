@@ -8,11 +8,10 @@ import pytest
 
 from mlflow_bench import Refusal
 from mlflow_bench.plan.model import Parameter
-from mlflow_bench.plan.options import RawValue, parse_arguments
+from mlflow_bench.plan.options import RawValue, coerce, parse_arguments
 from mlflow_bench.plan.order import balanced
 from mlflow_bench.plan.planner import make_plan, plan_from_arguments
 from mlflow_bench.plan.request import Request
-from mlflow_bench.plan.values import coerce
 from mlflow_bench.record.params import spell
 from tests.support.bench import TOY
 
@@ -146,6 +145,7 @@ def test_a_broken_suite_is_refused_with_its_file_and_line(tmp_path, lines, messa
         ("--output /dev/null/x.json", "is not a writable folder"),
         ("-- --lr 1", "passes nothing through"),
         ("--note caf\udce9", "is not UTF-8 text"),
+        ("--vary {seed", "begins like JSON"),
         ("stray", "unexpected argument 'stray'"),
         (f"--matrix seed={','.join(map(str, range(40)))};hold_mib={','.join(map(str, range(40)))}", "limit is 1,000"),
     ],
@@ -160,11 +160,11 @@ def test_bad_workloads_are_refused_with_the_fix(bench):
     body = "@workload({})\ndef one(config: C, trial): pass\n"
     files = {
         "no workload": "x = 1",
-        "SyntaxError": "def (:",
-        "No module named 'not_there' (bad.py, line 1)": "import not_there",
+        "SyntaxError": head.format("pass") + body.format("") + "def (:",
+        "No module named 'not_there' (bad.py, line 1)": "import not_there\n" + head.format("pass") + body.format(""),
         "install with: pip install thing": head.format("pass")
         + body.format("requires=['nope'], install='pip install thing'"),
-        "which is a setting that every workload has": head.format("seed: int = 0") + body.format(""),
+        "which is a word of suites": head.format("vary: int = 0") + body.format(""),
         "has the type": head.format("x: dict = None") + body.format(""),
         "no default for x": head.format("x: int") + body.format(""),
         "several workloads (one, two)": head.format("pass") + body.format("") + body.format("").replace("one", "two"),
@@ -238,5 +238,15 @@ def test_a_second_gate_adds_to_the_first():
     ],
 )
 def test_a_request_from_python_records_a_command_that_plans_the_same(inside, values):
-    planned = make_plan(Request.from_python(TOY, values))
+    planned = make_plan(Request(TOY).with_values(values))
     assert plan(*planned.arguments) == planned
+
+
+@pytest.mark.parametrize(
+    "source", ["", "import mlflow_bench  # Our workload.\nwith mlflow_bench.track('a'): pass", "workload(1)"]
+)
+def test_a_file_that_makes_no_workload_is_not_imported(inside, source):
+    path = inside.write("train.py", f"open('trained', 'w')\n{source}")
+    with pytest.raises(Refusal, match="was not run"):
+        plan(path)
+    assert not (inside.folder / "trained").exists()

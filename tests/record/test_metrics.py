@@ -102,5 +102,6 @@ def test_a_bad_declaration_is_refused():
         workload(metrics={"step_ms": Metric(better="higher")})
 
 
-def test_a_parameter_named_metrics_keeps_its_default():
-    assert workload(metrics="bleu")(print).settings == {"metrics": "bleu"}
+def test_metrics_is_no_default_of_a_parameter():
+    with pytest.raises(Refusal, match="default in the config"):
+        workload(metrics="bleu")

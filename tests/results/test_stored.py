@@ -47,7 +47,9 @@ def test_a_journal_gives_the_figures_and_fingerprints_that_it_gave(path):
     assert replayed.status == stored.status
     for ours, theirs in zip(replayed.variants, stored.variants, strict=True):
         # A peak was the mean of the rounds, and is their highest.
-        theirs.metrics.update({name: max(theirs.by_round(name).values()) for name in theirs.metrics if name.endswith("_mib")})
+        theirs.metrics.update(
+            {name: max(theirs.by_round(name).values()) for name in theirs.metrics if name.endswith("_mib")}
+        )
         for one, other in [(ours, theirs), *zip(ours.rounds, theirs.rounds, strict=True)]:
             assert {name: one.metrics[name] for name in other.metrics} == pytest.approx(other.metrics)
         assert (ours.fingerprint, ours.identity) == (theirs.fingerprint, theirs.identity)

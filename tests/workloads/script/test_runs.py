@@ -4,7 +4,6 @@ import subprocess
 import pytest
 
 from mlflow_bench import Refusal
-from mlflow_bench.plan.plain_scripts import is_plain_script
 from mlflow_bench.workloads.script.config import Config
 
 SHORT = ("--rounds=1", "--warmup=1", "--steps=2", "--sensors=none")
@@ -118,25 +117,6 @@ def test_run_points_a_plain_script_here_without_running_it(bench):
     bench.write("train.py", "open('trained', 'w')")
     assert "run script --script train.py" in bench.run("train.py", code=2).text
     assert not (bench.folder / "trained").exists()
-
-
-@pytest.mark.parametrize(
-    ("source", "is_plain"),
-    [
-        ("import torch\nfor step in range(9): pass", True),
-        ("import mlflow_bench\nwith mlflow_bench.track(): pass", True),
-        ("workload = 'small'\nmain()", True),
-        ("import mlflow_bench as m\nprint()\nbench = m.workload(print)", False),
-        ("from neighbour import bench\nprint()", False),
-        ("import sys\nsys.path.append('..')\nfrom elsewhere import bench", False),
-        ("from mlflow_bench.workloads.pretrain import pretrain\nprint()", False),
-        ("for (", False),
-    ],
-)
-def test_plain_scripts_are_told_from_workloads(tmp_path, source, is_plain):
-    (tmp_path / "neighbour.py").write_text("from mlflow_bench import workload")
-    (tmp_path / "file.py").write_text(source)
-    assert is_plain_script(tmp_path / "file.py") == is_plain
 
 
 @pytest.mark.parametrize(
