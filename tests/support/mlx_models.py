@@ -6,6 +6,7 @@ from pathlib import Path
 
 import mlx.core as mx
 import mlx.nn as nn
+import pytest
 from mlx.utils import tree_flatten
 from mlx_lm.utils import MODEL_REMAPPING
 
@@ -47,6 +48,7 @@ ARCHITECTURES = {
     "mistral": {"model_type": "mistral", "tie_word_embeddings": False},
 }
 HAS_GPU = mx.metal.is_available() or mx.cuda.is_available()
+ON_A_GPU = [pytest.mark.gpu, pytest.mark.skipif(not HAS_GPU, reason="MLX finds no GPU")]
 
 
 def tiny_mlx_model(head="tied", bits=None, mode="affine", **config):

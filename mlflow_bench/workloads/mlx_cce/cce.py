@@ -1,7 +1,10 @@
-"""Cut cross-entropy: the loss of an output head, computed a few vocabulary rows at a time.
+"""Cut cross-entropy: the loss of an output head, and its gradients, without ever holding all the logits.
 
-Only one tile of logits, all tokens by one chunk of the vocabulary, exists at once. The softmax is
-accumulated over the tiles against a running maximum.
+**A GPU takes a block of tokens at a time.** It has a fused kernel for the loss and one for its gradient, and both need
+a token's whole row of logits. So each block does what the stock loss does, backward pass included, and is dropped.
+
+**A CPU sweeps over the vocabulary**, which is faster there. Only one tile of logits, all tokens by one chunk of the
+vocabulary, exists at once. The softmax is accumulated over the tiles against a running maximum.
 
 A frozen head needs one sweep: the gradient of a token's hidden state is the softmax-weighted mean of the
 head's rows less its label's row, and that mean accumulates with the softmax. The label's own share is kept
@@ -14,6 +17,7 @@ keeps that block's tiles, which are then added to the gradient in place. No logi
 
 from __future__ import annotations
 
+import functools
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -24,6 +28,9 @@ _TILE_ELEMENTS = 1 << 20
 _CHUNK_MULTIPLE = 128
 # Each block's share of a 16-bit gradient is rounded as it is added.
 _MOST_BLOCKS = 16
+# Products of fewer rows leave much of a large GPU idle.
+_LEAST_BLOCK = 512
+_BLOCK_MULTIPLE = 64
 
 
 @dataclass(frozen=True)
@@ -53,15 +60,15 @@ class Head:
         names = [name for name in ("weight", "bias", "scales", "biases") if getattr(self, name) is not None]
         return replace(self, **{name: getattr(self, name)[which] for name in names})
 
-    def dense(self) -> mx.array:
-        """The weight in float32."""
+    def dense(self, dtype: mx.Dtype = mx.float32) -> mx.array:
+        """The weight, unpacked."""
         if not self.quantization:
-            return self.weight.astype(mx.float32)
+            return self.weight.astype(dtype)
         # `dequantize` computes in the dtype of affine scales, so 16-bit ones would round every weight.
         scales, biases = self.scales, self.biases
         if scales is not None and biases is not None:
-            scales, biases = scales.astype(mx.float32), biases.astype(mx.float32)
-        return mx.dequantize(self.weight, scales, biases, **self.quantization).astype(mx.float32)
+            scales, biases = scales.astype(dtype), biases.astype(dtype)
+        return mx.dequantize(self.weight, scales, biases, **self.quantization).astype(dtype)
 
     def multiply(self, x: mx.array, *, transpose: bool) -> mx.array:
         if self.quantization:
@@ -97,12 +104,28 @@ def pick_chunk_size(tokens: int, vocab_size: int, hidden_size: int) -> int:
     return min(-(-wanted // _CHUNK_MULTIPLE) * _CHUNK_MULTIPLE, vocab_size)
 
 
-def cut_cross_entropy(hidden: mx.array, head: Head, labels: mx.array, chunk_size: int = 0) -> mx.array:
-    """The mean loss over the labels that are not `IGNORED`; 0 if all are. `chunk_size=0` picks one."""
+def pick_block_size(tokens: int, head: Head, chunk_size: int = 0) -> int:
+    """Tokens per block on a GPU. With a `chunk_size`, a block has as many logits as a tile of that width."""
+    share = -(-tokens // _MOST_BLOCKS)
+    if not chunk_size:
+        return min(max(-(-share // _BLOCK_MULTIPLE) * _BLOCK_MULTIPLE, _LEAST_BLOCK), tokens)
+    return min(max(tokens * chunk_size // head.vocab_size, share if head.trainable else 1), tokens)
+
+
+def cut_cross_entropy(
+    hidden: mx.array, head: Head, labels: mx.array, chunk_size: int = 0, block_size: int = 0
+) -> mx.array:
+    """The mean loss over the labels that are not `IGNORED`; 0 if all are.
+
+    A size of 0 is picked for the shape and the device. A `block_size` takes the GPU's path on any device.
+    """
     hidden, labels = hidden.reshape(-1, hidden.shape[-1]), labels.reshape(-1).astype(mx.int32)
+    if not block_size and mx.default_device().type == mx.gpu:
+        block_size = pick_block_size(labels.size, head, chunk_size)
     chunk_size = chunk_size or pick_chunk_size(labels.size, head.vocab_size, hidden.shape[1])
     counted = labels != IGNORED
-    labels, weights = mx.where(counted, labels, 0), (counted / mx.maximum(counted.sum(), 1))[:, None]
+    labels, count = mx.where(counted, labels, 0), mx.maximum(counted.sum(), 1)
+    weights = (counted / count)[:, None]
     trained = {"weight": head.weight} if head.trainable and not head.quantization else {}
     if head.trainable and head.bias is not None:
         trained["bias"] = head.bias
@@ -110,21 +133,80 @@ def cut_cross_entropy(hidden: mx.array, head: Head, labels: mx.array, chunk_size
     @mx.custom_function
     def forward(hidden: mx.array, trained: dict[str, Any]) -> tuple[mx.array, mx.array, dict[str, mx.array]]:
         """The loss, and its gradients."""
-        if trained:
-            whole = replace(head, **trained)
-            losses, d_hidden, d_trained = _by_blocks(hidden, whole, labels, weights, chunk_size, trained)
+        whole = replace(head, **trained)
+        if block_size:
+            with mx.stream(_block_stream()):
+                losses, d_hidden, d_trained = _by_fused_blocks(hidden, whole, labels, counted, block_size, trained)
+        elif trained:
+            losses, d_hidden, d_trained = _by_swept_blocks(hidden, whole, labels, weights, chunk_size, trained)
         else:
-            sweep = _sweep(hidden, head, labels, chunk_size)
+            sweep = _sweep(hidden, whole, labels, chunk_size)
             losses, d_hidden, d_trained = sweep.losses, sweep.d_hidden, {}
         return (losses * weights).sum(), d_hidden, d_trained
 
     @forward.vjp
     def backward(primals: Any, cotangents: Any, outputs: Any) -> tuple[mx.array, dict[str, mx.array]]:
         factor, (_, d_hidden, d_trained) = cotangents[0], outputs
-        scaled = {name: (factor * each).astype(trained[name].dtype) for name, each in d_trained.items()}
+        # Fused blocks sum over the tokens: dividing by their count any earlier would underflow in float16.
+        mean = factor / count if block_size else factor
+        # MLX matches these to the primals by position, not by name.
+        scaled = {name: (mean * d_trained[name]).astype(each.dtype) for name, each in trained.items()}
         return (factor * weights * d_hidden).astype(hidden.dtype), scaled
 
     return forward(hidden, trained)[0]
+
+
+def _by_fused_blocks(
+    hidden: mx.array, head: Head, labels: mx.array, counted: mx.array, block_size: int, trained: dict[str, mx.array]
+) -> tuple[mx.array, mx.array, dict[str, mx.array]]:
+    """Each token's loss and its gradient, and the gradient of the counted losses' sum for each of `trained`."""
+    if head.quantization and _on_cuda():
+        # CUDA's product with a packed weight does not split its long sum, so a block's few rows would underfill a card.
+        head = Head(head.dense(hidden.dtype), head.bias, head.scale, head.softcap)
+    mask = counted.astype(mx.float32)
+    losses, d_hidden = [], []
+    sums: dict[str, mx.array] = {}
+    done: list[mx.array] = []
+    for start in range(0, labels.size, block_size):
+        x, y, wanted = (each[start : start + block_size] for each in (hidden, labels, mask))
+        # MLX evaluates breadth-first, and would otherwise make every block's logits before it finished with any.
+        x = mx.depends(x, done) if done else x
+        token_losses = functools.partial(_fused_losses, head, y)
+        [loss], [error] = mx.vjp(token_losses, [head.multiply(x, transpose=True)], [wanted])
+        losses.append(loss)
+        d_hidden.append(head.multiply(error, transpose=False))
+        if "weight" in trained:
+            sums["weight"] = mx.addmm(sums["weight"], error.T, x) if start else error.T @ x
+        if "bias" in trained:
+            sums["bias"] = sums.get("bias", 0) + (mx.ones(len(x), error.dtype) @ error).astype(mx.float32)
+        done = [loss, d_hidden[-1], *sums.values()]
+    return mx.concatenate(losses)[:, None], mx.concatenate(d_hidden), sums
+
+
+def _fused_losses(head: Head, labels: mx.array, product: mx.array) -> mx.array:
+    logits = head.squash(product if head.bias is None else product + head.bias)
+    # A GPU's kernel sums in float32 by itself. The CPU has none, and would sum in the logits' dtype.
+    return mx.fast.cross_entropy(logits if mx.default_device().type == mx.gpu else logits.astype(mx.float32), labels)
+
+
+def _on_cuda() -> bool:
+    return mx.default_device().type == mx.gpu and mx.cuda.is_available()
+
+
+def _block_stream() -> mx.Stream:
+    """MLX allocates up to 11 commits ahead of the GPU, and a buffer lives until its commit has run.
+
+    Metal commits after every large kernel. CUDA would put all blocks into a few commits, and so hold them all.
+    """
+    device = mx.default_device()
+    return _committing_stream(repr(device)) if _on_cuda() else mx.default_stream(device)
+
+
+@functools.cache
+def _committing_stream(device_name: str) -> mx.Stream:
+    """One for each card. A CUDA stream keeps the limits under which it was made."""
+    with mx.config.scoped_update(MLX_MAX_OPS_PER_BUFFER=0):
+        return mx.new_stream(mx.default_device())
 
 
 @dataclass(frozen=True)
@@ -176,7 +258,7 @@ def _sweep(hidden: mx.array, head: Head, labels: mx.array, chunk_size: int) -> _
     return _Sweep(log_total - chosen, d_hidden, label_error, log_total, tiles)
 
 
-def _by_blocks(
+def _by_swept_blocks(
     hidden: mx.array, head: Head, labels: mx.array, weights: mx.array, chunk_size: int, trained: dict[str, mx.array]
 ) -> tuple[mx.array, mx.array, dict[str, mx.array]]:
     """Each token's loss and its gradient, as in `_sweep`, and the weighted loss's gradient for each of `trained`."""

@@ -42,7 +42,14 @@ class Config:
     loss: Literal["stock", "cce", "fast_cce"] = param(
         "stock", "stock is mlx-lm's loss, cce is cut cross-entropy, and fast_cce is mx.fast.cce_loss"
     )
-    chunk_size: int = param(0, "vocabulary rows per chunk of cce; 0 picks it from the shape", minimum=0)
+    chunk_size: int = param(0, "cce holds this many logits for each token; 0 picks it from the shape", minimum=0)
+    queue_mb: int | None = param(
+        None,
+        "on CUDA, MLX_MAX_MB_PER_BUFFER for every variant; by default a short queue, and 0 keeps MLX's long one",
+        minimum=0,
+        maximum=1_000_000,
+        fingerprint="unless_default",
+    )
 
     batch_size: int = param(2, "sequences per step", minimum=1)
     seq_len: int = param(192, "predicted tokens per sequence", minimum=1)

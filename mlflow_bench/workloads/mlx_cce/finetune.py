@@ -11,7 +11,7 @@ from mlflow_bench.workloads.mlx_cce.config import (
     default_variants,
     translate,
 )
-from mlflow_bench.workloads.shared.mlx_runtime import allows_tf32, holds_many_buffers, import_mlx_lm, start_mlx
+from mlflow_bench.workloads.shared.mlx_runtime import allows_tf32, import_mlx_lm, shorten_queue, start_mlx
 from mlflow_bench.workloads.shared.models import fetch_model
 from mlflow_bench.workloads.shared.text import pack_tokens
 
@@ -83,6 +83,8 @@ def mlx_cce(config: Config, trial: Trial) -> None:
     from mlflow_bench.workloads.mlx_cce.training import TrainingStep, make_loss, require_compile
 
     maybe_set_recommended_wired_limit()
+    if on_gpu and mx.cuda.is_available():
+        trial.effective(mlx_queue=shorten_queue(config.queue_mb))
     with trial.timed("load"):
         model, effective = load_for_training(trial.prepared["model"], config, on_gpu=on_gpu)
         mx.eval(model.parameters())
@@ -91,8 +93,6 @@ def mlx_cce(config: Config, trial: Trial) -> None:
     trial.loss_tolerance(LOSS_TOLERANCE["tf32" if in_tf32 else str(effective["dtype"])])
     if not on_gpu and (effective["dtype"] != "float32" or effective["quantization"] != "none"):
         trial.warn("on the CPU, MLX is fast only with unquantized float32 weights; these steps will be very slow")
-    if on_gpu and config.loss == "cce" and holds_many_buffers():
-        trial.warn("on CUDA, MLX keeps many of cce's chunks at once; to save memory, set MLX_MAX_OPS_PER_BUFFER=4")
 
     batches = mx.load(trial.prepared["tokens"]).reshape(-1, config.batch_size, config.seq_len + 1)
     mx.eval(batches)
@@ -103,8 +103,10 @@ def mlx_cce(config: Config, trial: Trial) -> None:
     train = TrainingStep(model, loss, config)
     mx.clear_cache()
 
+    # The rows are packed, so every token is real.
+    work = {"tokens": config.batch_size * config.seq_len, "samples": config.batch_size, "padding_percent": 0}
     for step in trial.steps():
-        step.log(loss=train(batches[step.index]), tokens=config.batch_size * config.seq_len)
+        step.log(loss=train(batches[step.index]), **work)
 
     if config.compile:
         trial.record(compile_s=train.compile_s)

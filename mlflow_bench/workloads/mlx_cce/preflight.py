@@ -20,6 +20,8 @@ def preflight(model_path: str, tokens_path: str, config: Config, device: str) ->
     if device not in ("auto", "cpu") and not has_gpu:
         raise Refusal(f"device={device}, but this build of MLX finds no GPU here; use device=cpu or auto")
     on_gpu = has_gpu and device != "cpu"
+    if config.queue_mb and not (on_gpu and mx.cuda.is_available()):
+        raise Refusal("queue_mb is for MLX on an NVIDIA card; leave it out, or on a Mac set MLX_MAX_MB_PER_BUFFER")
     with mx.stream(mx.gpu if on_gpu else mx.cpu):
         if config.compile:
             require_compile()

@@ -13,9 +13,9 @@ import mlx.optimizers
 from mlx_lm.tuner.trainer import default_loss, grad_checkpoint
 
 from mlflow_bench import Refusal
-from mlflow_bench.workloads.mlx_cce.cce import Head, cut_cross_entropy, pick_chunk_size
+from mlflow_bench.workloads.mlx_cce.cce import Head, cut_cross_entropy, pick_block_size, pick_chunk_size
 from mlflow_bench.workloads.mlx_cce.config import NO_FAST_KERNEL, Config
-from mlflow_bench.workloads.mlx_cce.head import HeadLoss, check_loss, split_model
+from mlflow_bench.workloads.mlx_cce.head import check_loss, split_model
 
 Loss = Callable[[mx.array], mx.array]
 
@@ -30,15 +30,24 @@ def make_loss(model: nn.Module, config: Config, sample: mx.array) -> tuple[Loss,
 
     split = split_model(model)
     effective: dict[str, object] = {"head": split.describe()}
-    head_loss: HeadLoss = fast_cross_entropy
+    head_loss: Callable[..., mx.array] = fast_cross_entropy
     if config.loss == "cce":
-        vocab_size, hidden_size = split.head().vocab_size, split.hidden(sample[:1, :-1]).shape[-1]
-        tokens = config.batch_size * config.seq_len
-        chunk_size = min(config.chunk_size, vocab_size) or pick_chunk_size(tokens, vocab_size, hidden_size)
-        head_loss = partial(cut_cross_entropy, chunk_size=chunk_size)
-        effective["chunk_size"] = chunk_size
-    check_loss(split, head_loss, sample)
+        sizes = _cce_sizes(config, split.head(), split.hidden(sample[:1, :-1]).shape[-1])
+        head_loss = partial(cut_cross_entropy, **sizes)
+        effective |= sizes
+    # The check's few tokens must make several blocks too.
+    check_loss(split, partial(head_loss, block_size=8) if "block_size" in effective else head_loss, sample)
     return lambda batch: head_loss(split.hidden(batch[:, :-1]), split.head(), batch[:, 1:]), effective
+
+
+def _cce_sizes(config: Config, head: Head, hidden_size: int) -> dict[str, int]:
+    """On a GPU, `chunk_size` is the width of a tile that has as many logits as a block."""
+    tokens = config.batch_size * config.seq_len
+    if mx.default_device().type == mx.gpu:
+        block_size = pick_block_size(tokens, head, config.chunk_size)
+        return {"block_size": block_size, "chunk_size": -(-block_size * head.vocab_size // tokens)}
+    picked = pick_chunk_size(tokens, head.vocab_size, hidden_size)
+    return {"chunk_size": min(config.chunk_size, head.vocab_size) or picked}
 
 
 def has_fast_kernel() -> bool:

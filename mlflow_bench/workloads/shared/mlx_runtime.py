@@ -28,6 +28,8 @@ if TYPE_CHECKING:
 _SOURCE = Path(__file__).with_name("blas_forwarder.c")
 _BUNDLED = "MLX's reference BLAS"
 _TF32 = "MLX_ENABLE_TF32"
+_MAX_MB, _MAX_OPS = "MLX_MAX_MB_PER_BUFFER", "MLX_MAX_OPS_PER_BUFFER"
+SHORT_QUEUE_MB = 50
 
 
 @dataclass(frozen=True)
@@ -72,11 +74,23 @@ def allows_tf32() -> bool:
     return bool(mx.config.get(_TF32, 1))
 
 
-def holds_many_buffers() -> bool:
-    """On CUDA, MLX queues up to ten graphs of up to 100 kernels, and frees a graph's buffers only when it has run."""
+def shorten_queue(megabytes: int | None = None) -> str:
+    """On CUDA, limit the work that MLX queues ahead of the card, and return the limits that then hold.
+
+    A buffer is freed only when its work has run. With MLX's limits for an H100, a small model's layers hold 19 GiB.
+    `None` is the short queue, unless the user has set one of MLX's variables. 0 leaves the limit as it is.
+    """
     import mlx.core as mx
 
-    return mx.cuda.is_available() and not {"MLX_MAX_OPS_PER_BUFFER", "MLX_MAX_MB_PER_BUFFER"} & os.environ.keys()
+    limits = {name: os.environ[name] for name in (_MAX_MB, _MAX_OPS) if name in os.environ}
+    if megabytes is None and not limits:
+        megabytes = SHORT_QUEUE_MB
+    if megabytes:
+        limits[_MAX_MB] = str(megabytes)
+        # A stream keeps the limits under which it was made, and the default one may exist already.
+        mx.config.update(_MAX_MB, megabytes)
+        mx.set_default_stream(mx.new_stream(mx.default_device()))
+    return ", ".join(f"{name}={value}" for name, value in sorted(limits.items())) or "default"
 
 
 def import_mlx_lm() -> None:

@@ -1,6 +1,7 @@
 """The loss and its gradients, against the stock loss of the model's own logits."""
 
 import random
+from functools import partial
 
 import numpy as np
 import pytest
@@ -13,9 +14,22 @@ import mlx.nn as nn
 from mlx.utils import tree_flatten
 from mlx_lm.tuner.utils import linear_to_lora_layers
 
-from mlflow_bench.workloads.mlx_cce.cce import IGNORED, Head, cut_cross_entropy, pick_chunk_size
+from mlflow_bench.workloads.mlx_cce.cce import IGNORED, Head, cut_cross_entropy, pick_block_size, pick_chunk_size
 from mlflow_bench.workloads.mlx_cce.head import split_model
-from tests.support.mlx_models import HEADS, VOCAB_SIZE, tiny_mlx_model
+from tests.support.mlx_models import HEADS, ON_A_GPU, VOCAB_SIZE, tiny_mlx_model
+
+
+@pytest.fixture(params=["sweep", "blocks", pytest.param("gpu", marks=ON_A_GPU)])
+def cce(request):
+    """The CPU's path, and the GPU's on both devices. Blocks of 7 tokens leave a shorter one at the end."""
+    with mx.stream(mx.gpu if request.param == "gpu" else mx.cpu), mx.config.scoped_update(MLX_ENABLE_TF32=0):
+        yield partial(cut_cross_entropy, block_size=0 if request.param == "sweep" else 7)
+
+
+@pytest.fixture
+def on_the_cpu():
+    with mx.stream(mx.cpu):
+        yield
 
 
 def add_adapters(model):
@@ -40,14 +54,14 @@ def assert_close(actual, expected, tolerance, name=""):
     assert np.abs(actual - expected).max() <= tolerance * np.abs(expected).max() + 1e-8, name
 
 
-def assert_same_training(model, masked=False, tolerance=1e-4):
+def assert_same_training(cce, model, masked=False, tolerance=1e-4):
     tokens, labels = mx.random.randint(0, VOCAB_SIZE, (2, 3, 11))
     if masked:
         labels = mx.where(mx.random.uniform(shape=labels.shape) < 0.4, IGNORED, labels)
     split = split_model(model)
     expected_loss, expected = nn.value_and_grad(model, lambda: masked_mean(model(tokens), labels))()
     loss, gradients = nn.value_and_grad(
-        model, lambda: cut_cross_entropy(split.hidden(tokens), split.head(), labels, chunk_size=192)
+        model, lambda: cce(split.hidden(tokens), split.head(), labels, chunk_size=192)
     )()
     assert_close(loss, expected_loss, tolerance / 10)
     expected, gradients = dict(tree_flatten(expected)), dict(tree_flatten(gradients))
@@ -63,37 +77,37 @@ class TestModels:
     @pytest.mark.parametrize("masked", [False, True], ids=["all labels", "masked"])
     @pytest.mark.parametrize("lora", [True, False], ids=["frozen", "trainable"])
     @pytest.mark.parametrize("head", HEADS)
-    def test_each_kind_of_head(self, head, lora, masked):
+    def test_each_kind_of_head(self, cce, head, lora, masked):
         model = tiny_mlx_model(head)
-        assert_same_training(add_adapters(model) if lora else model, masked)
+        assert_same_training(cce, add_adapters(model) if lora else model, masked)
 
     @pytest.mark.parametrize("bits", [4, 8])
     # mlx-lm itself cannot run a bare product with a packed weight.
     @pytest.mark.parametrize("head", [head for head in HEADS if head != "bare product"])
-    def test_each_kind_of_head_quantized(self, head, bits):
-        assert_same_training(add_adapters(tiny_mlx_model(head, bits)), masked=True)
+    def test_each_kind_of_head_quantized(self, cce, head, bits):
+        assert_same_training(cce, add_adapters(tiny_mlx_model(head, bits)), masked=True)
 
-    def test_a_head_quantized_without_biases(self):
-        assert_same_training(add_adapters(tiny_mlx_model("untied", 4, mode="mxfp4")))
+    def test_a_head_quantized_without_biases(self, cce):
+        assert_same_training(cce, add_adapters(tiny_mlx_model("untied", 4, mode="mxfp4")))
 
-    def test_a_quantized_head_whose_bias_is_trained(self):
+    def test_a_quantized_head_whose_bias_is_trained(self, cce):
         model = add_adapters(tiny_mlx_model("biased", 4))
         model.lm_head.unfreeze(keys=["bias"])
         assert list(model.lm_head.trainable_parameters()) == ["bias"]
-        assert_same_training(model)
+        assert_same_training(cce, model)
 
     @pytest.mark.parametrize(("bits", "lora"), [(None, False), (None, True), (4, True), (8, True)])
     @pytest.mark.parametrize(("dtype", "tolerance"), [(mx.bfloat16, 0.05), (mx.float16, 0.01)], ids=["bf16", "fp16"])
     @pytest.mark.parametrize("head", ["tied", "untied"])
-    def test_16_bits(self, head, dtype, tolerance, bits, lora):
+    def test_16_bits(self, cce, head, dtype, tolerance, bits, lora):
         model = tiny_mlx_model(head, bits)
         model.set_dtype(dtype)
-        assert_same_training(add_adapters(model) if lora else model, tolerance=tolerance)
+        assert_same_training(cce, add_adapters(model) if lora else model, tolerance=tolerance)
 
 
 @pytest.mark.parametrize(("bits", "trainable"), [(None, False), (None, True), (4, False), (8, False)])
 @pytest.mark.parametrize("dtype", [mx.bfloat16, mx.float16], ids=["bf16", "fp16"])
-def test_compiled_in_16_bits_the_gradient_of_a_label_that_the_model_is_sure_of_is_not_noise(dtype, bits, trainable):
+def test_compiled_in_16_bits_the_gradient_of_a_label_that_the_model_is_sure_of_is_not_noise(cce, dtype, bits, trainable):
     mx.random.seed(0)
     weight, labels = mx.random.normal((256, 64), scale=1 / 8).astype(dtype), mx.arange(0, 256, 16)
     head = Head(weight, trainable=trainable)
@@ -106,23 +120,25 @@ def test_compiled_in_16_bits_the_gradient_of_a_label_that_the_model_is_sure_of_i
     logits = np.array(head.logits(hidden), np.float64)
     error = np.exp(logits - logsumexp(logits, axis=1, keepdims=True)) - np.eye(256)[np.array(labels)]
     assert np.abs(error).max() < 0.01
-    gradient = mx.compile(mx.grad(lambda hidden: cut_cross_entropy(hidden, head, labels, 128) * labels.size))(hidden)
+    gradient = mx.compile(mx.grad(lambda hidden: cce(hidden, head, labels, 128) * labels.size))(hidden)
     assert_close(gradient, mx.array(error @ np.array(head.dense())), 0.03)
 
 
 @pytest.mark.usefixtures("uncompiled")
-def test_a_16_bit_gradient_of_the_head_keeps_its_precision_over_many_tokens():
+def test_a_16_bit_gradient_of_the_head_keeps_its_precision_over_many_tokens(cce):
     mx.random.seed(0)
     hidden = (1 + mx.random.normal((16_384, 8))).astype(mx.bfloat16)
     weight, labels = mx.random.normal((16, 8), scale=0.1).astype(mx.bfloat16), mx.zeros(16_384, mx.int32)
     wide = hidden.astype(mx.float32)
     expected = mx.grad(lambda w: nn.losses.cross_entropy(wide @ w.T, labels).mean())(weight.astype(mx.float32))
-    actual = mx.grad(lambda w: cut_cross_entropy(hidden, Head(w, trainable=True), labels))(weight)
+    # The most blocks that any chunk_size gives.
+    block_size = cce.keywords["block_size"] and pick_block_size(16_384, Head(weight, trainable=True), chunk_size=1)
+    actual = mx.grad(lambda w: cce(hidden, Head(w, trainable=True), labels, block_size=block_size))(weight)
     assert mx.abs(actual - expected).max() < 0.02 * mx.abs(expected).max()
 
 
 @pytest.mark.parametrize("seed", range(30))
-def test_random_shapes_and_heads(seed):
+def test_random_shapes_and_heads(cce, seed):
     choose = random.Random(seed)
     mx.random.seed(seed)
     tokens, vocab_size, width = choose.randint(1, 20), choose.randint(2, 90), choose.randint(1, 12)
@@ -137,17 +153,16 @@ def test_random_shapes_and_heads(seed):
         logits = (hidden @ weight.T + bias) * scale
         return 3 * masked_mean(softcap * mx.tanh(logits / softcap) if softcap else logits, labels)
 
-    def cce(hidden, weight, bias):
-        return 3 * cut_cross_entropy(
-            hidden, Head(weight, bias, scale, softcap, trainable=trainable), labels, chunk_size
-        )
+    def ours(hidden, weight, bias):
+        return 3 * cce(hidden, Head(weight, bias, scale, softcap, trainable=trainable), labels, chunk_size)
 
     argnums = (0, 1, 2) if trainable else 0
-    expected, actual = (tree_flatten(mx.value_and_grad(loss, argnums)(*arrays)) for loss in (stock, cce))
+    expected, actual = (tree_flatten(mx.value_and_grad(loss, argnums)(*arrays)) for loss in (stock, ours))
     for (name, a), (_, b) in zip(actual, expected, strict=True):
         assert_close(a, b, 1e-4, name)
 
 
+@pytest.mark.usefixtures("on_the_cpu")
 def test_the_loss_over_a_large_vocabulary_is_that_of_float64():
     generator = np.random.default_rng(0)
     hidden, weight = (generator.standard_normal(shape, np.float32) for shape in ((16, 16), (50_000, 16)))
@@ -159,13 +174,14 @@ def test_the_loss_over_a_large_vocabulary_is_that_of_float64():
 
 
 @pytest.mark.parametrize("trainable", [False, True])
-def test_with_every_label_ignored_there_is_no_loss_and_no_gradient(trainable):
+def test_with_every_label_ignored_there_is_no_loss_and_no_gradient(cce, trainable):
     head, labels = Head(mx.ones((40, 8)), trainable=trainable), mx.full((5,), IGNORED)
-    loss, gradient = mx.value_and_grad(lambda hidden: cut_cross_entropy(hidden, head, labels))(mx.ones((5, 8)))
+    loss, gradient = mx.value_and_grad(lambda hidden: cce(hidden, head, labels))(mx.ones((5, 8)))
     assert loss.item() == 0
     assert not gradient.any().item()
 
 
+@pytest.mark.usefixtures("on_the_cpu")
 @pytest.mark.parametrize("trainable", [False, True])
 def test_compiled_it_is_right_and_never_holds_the_full_logits(trainable):
     tokens, vocab_size = 256, 32_768
@@ -193,3 +209,19 @@ def test_the_chunk_follows_the_shape():
     assert pick_chunk_size(8192, 128_256, 3072) == 3072
     assert pick_chunk_size(4, 512, 64) == 128
     assert pick_chunk_size(4, 10, 64) == 10
+
+
+@pytest.mark.parametrize(
+    ("tokens", "chunk_size", "trainable", "block_size"),
+    [
+        (100, 0, False, 100),
+        (8192, 0, False, 512),
+        (20_000, 0, True, 1280),
+        (8192, 1024, False, 256),
+        (8192, 1024, True, 512),
+        (8192, 10**6, False, 8192),
+        (4, 1, False, 1),
+    ],
+)
+def test_the_block_follows_the_shape_or_the_chunk(tokens, chunk_size, trainable, block_size):
+    assert pick_block_size(tokens, Head(mx.zeros((32_768, 8)), trainable=trainable), chunk_size) == block_size

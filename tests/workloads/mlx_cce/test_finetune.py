@@ -9,11 +9,9 @@ pytest.importorskip("mlx_lm")
 
 import mlx.core as mx
 
-from mlflow_bench.workloads.shared.mlx_runtime import holds_many_buffers
-from tests.support.mlx_models import ARCHITECTURES, HAS_GPU, save_mlx_model
+from tests.support.mlx_models import ARCHITECTURES, HAS_GPU, ON_A_GPU, save_mlx_model
 
 VOCAB_SIZE = 32_768
-ON_A_GPU = [pytest.mark.gpu, pytest.mark.skipif(not HAS_GPU, reason="MLX finds no GPU")]
 
 
 @pytest.fixture(scope="module")
@@ -100,17 +98,8 @@ def test_each_architecture_of_the_full_suite_trains_as_it_is_stored(bench, archi
     assert [each["agree"] for each in run.result["agreements"]] == [True]
     assert run.metrics("cce")["nan_count"] == 0
     assert "was compiled" not in run.text
-    assert ("MLX_MAX_OPS_PER_BUFFER" in run.text) == (device == "gpu" and mx.cuda.is_available())
-
-
-@pytest.mark.parametrize(
-    ("cuda", "variable", "holds"),
-    [(True, "", True), (False, "", False), (True, "OPS", False), (True, "MB", False)],
-)
-def test_cuda_holds_many_buffers_unless_the_user_limits_them(monkeypatch, cuda, variable, holds):
-    monkeypatch.setattr(mx.cuda, "is_available", lambda: cuda)
-    monkeypatch.setattr("os.environ", {f"MLX_MAX_{variable}_PER_BUFFER": "4"})
-    assert holds_many_buffers() == holds
+    assert ("mlx_queue" in params) == (device == "gpu" and mx.cuda.is_available())
+    assert ("block_size" in params) == (device == "gpu")
 
 
 @pytest.mark.gpu
