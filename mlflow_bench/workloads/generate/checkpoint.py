@@ -9,7 +9,7 @@ from typing import Any
 
 from mlflow_bench import Refusal
 from mlflow_bench.workloads.generate.config import Config
-from mlflow_bench.workloads.shared.models import ModelFiles, auto_tokenizer, explain
+from mlflow_bench.workloads.shared.models import ModelFiles, auto_tokenizer, explain, weight_files
 
 _CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "max_sequence_length", "seq_length")
 
@@ -61,7 +61,7 @@ def check_weights(config: Config, model: ModelFiles) -> None:
     """Reads only the headers, which is enough to notice a copy that was cut short or is a Git LFS pointer."""
     from safetensors import safe_open
 
-    for path in sorted(Path(model.path).glob("model*.safetensors")):
+    for path in (each for each in weight_files(model.path) if each.suffix == ".safetensors"):
         try:
             with safe_open(path, "np"):
                 pass

@@ -9,7 +9,13 @@ from mlx_lm.tuner.utils import linear_to_lora_layers
 
 from mlflow_bench import Refusal
 from mlflow_bench.workloads.mlx_cce.config import Config
-from mlflow_bench.workloads.shared.mlx_loading import LOAD_ERRORS, known_difference, load_mlx_model
+from mlflow_bench.workloads.shared.mlx_loading import (
+    FULLY_QUANTIZED,
+    LOAD_ERRORS,
+    known_difference,
+    load_mlx_model,
+    quantized_share,
+)
 from mlflow_bench.workloads.shared.mlx_runtime import cast_weights, main_dtype
 
 _ADAPTABLE = (nn.Linear, nn.QuantizedLinear, SwitchLinear, QuantizedSwitchLinear)
@@ -30,10 +36,10 @@ def load_for_training(path: str, config: Config, *, on_gpu: bool) -> tuple[nn.Mo
     if dtype != "checkpoint":
         cast_weights(model, dtype)
     bits = sorted({module.bits for module in model.modules() if hasattr(module, "bits")})
-    effective: dict[str, object] = {
-        "dtype": main_dtype(model),
-        "quantization": ", ".join(f"{each}-bit" for each in bits) or "none",
-    }
+    quantization = ", ".join(f"{each}-bit" for each in bits) or "none"
+    if bits and (share := quantized_share(model)) < FULLY_QUANTIZED:
+        quantization = f"{share:.0%} of the weights in {quantization}"
+    effective: dict[str, object] = {"dtype": main_dtype(model), "quantization": quantization}
 
     if config.lora:
         effective |= add_adapters(model, config)

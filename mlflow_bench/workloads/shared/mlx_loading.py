@@ -8,15 +8,19 @@ something else.
 from __future__ import annotations
 
 import math
+import tempfile
 from pathlib import Path
 from typing import Any
 
 from mlflow_bench.workloads.shared.mlx_runtime import cast_weights
+from mlflow_bench.workloads.shared.models import weight_files
 
 Settings = dict[str, Any]
 
 # What mlx-lm raises for a checkpoint that it cannot load.
 LOAD_ERRORS = (OSError, ValueError, TypeError, LookupError, RuntimeError, SystemExit)
+# With fewer of its weights packed, a model has neither the size nor the errors of that format.
+FULLY_QUANTIZED = 0.9
 # In these, transformers applies a `sliding_window` without being told to by `use_sliding_window`.
 _ALWAYS_WINDOWED = ("gemma2", "mistral", "mixtral", "phi3", "phimoe", "starcoder2")
 _GRANITE_LAYERS = {"linear_attention": "mamba", "full_attention": "attention"}
@@ -29,7 +33,32 @@ def load_mlx_model(path: str, *, random: bool = False, trust_remote_code: bool =
     config = _with_old_keys(load_config(Path(path)))
     if random:
         return _random_model(config), config
-    return load_model(Path(path), lazy=True, model_config=config, trust_remote_code=trust_remote_code)
+    # MLX keeps the files open, so the links may go before the weights are read.
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = as_mlx_lm_names_it(Path(path), Path(scratch))
+        return load_model(folder, lazy=True, model_config=config, trust_remote_code=trust_remote_code)
+
+
+def as_mlx_lm_names_it(folder: Path, scratch: Path) -> Path:
+    """mlx-lm reads model*.safetensors, and no index. Where that would be wrong, this fills `scratch` with links."""
+    shards = [each for each in weight_files(folder) if each.suffix == ".safetensors"]
+    if shards == sorted(folder.glob("model*.safetensors")):
+        return folder
+    links = {each.name: each for each in folder.iterdir() if ".safetensors" not in each.suffixes}
+    links |= {f"model-{number}.safetensors": each for number, each in enumerate(shards)}
+    scratch.mkdir(parents=True, exist_ok=True)
+    for name, target in links.items():
+        (scratch / name).unlink(missing_ok=True)
+        (scratch / name).symlink_to(target.absolute())
+    return scratch
+
+
+def quantized_share(model: Any) -> float:
+    """The share of the weights that are packed. MLX leaves out each layer whose width its groups do not divide."""
+    from mlx_lm.utils import get_total_parameters
+
+    packed = sum(module.weight.size * 32 // module.bits for module in model.modules() if hasattr(module, "bits"))
+    return packed / get_total_parameters(model)
 
 
 def known_difference(model: Any, config: Settings, length: int) -> str | None:

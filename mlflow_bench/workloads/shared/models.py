@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import glob
 import hashlib
 import json
 from dataclasses import dataclass
@@ -15,7 +16,7 @@ TRANSFORMERS_MODULES = ("torch", "transformers.modeling_utils", "transformers.mo
 
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.tiktoken", "*.jinja", "*.py"]
 # The first kind that a repository has is taken; many hold the same weights in several.
-_WEIGHT_FILES = (["model*.safetensors"], ["pytorch_model*.bin"])
+_WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 _NO_GGUF = "llama.cpp's format; give the transformers or MLX checkpoint that it was made from"
 _SAMPLE_BYTES = 1 << 20
 _SAMPLES = 16
@@ -40,10 +41,43 @@ def fetch_model(
     """Download a hub model unless it is cached, or look at a folder. `weights=False` leaves out the weights."""
     folder, found = _locate(name, revision, cache_dir, weights)
     config = _read_config(name, folder)
-    if weights and not any(_has(folder, patterns) for patterns in _WEIGHT_FILES):
-        _refuse_other_formats(name, folder)
-        raise Refusal(f"the model {name} has no weights (model*.safetensors); choose a full checkpoint")
+    if weights:
+        if not (files := weight_files(folder)):
+            _refuse_other_formats(name, folder)
+            raise Refusal(f"the model {name} has no model.safetensors, nor an index of files; choose a full checkpoint")
+        if missing := [each for each in files if not each.is_file()]:
+            raise Refusal(f"the model {name} lacks {missing[0].name}, which its index names; download it again")
     return ModelFiles(str(folder), found or _digest(folder, weights), config)
+
+
+def weight_files(folder: str | Path) -> list[Path]:
+    """The files of a checkpoint's weights, whatever its index calls them."""
+    return next(filter(None, (_files_of_kind(Path(folder), kind) for kind in _WEIGHT_FILES)), [])
+
+
+def _files_of_kind(folder: Path, kind: str) -> list[Path]:
+    indexed, usual = [folder / name for name in _indexed(folder, kind)], sorted(folder.glob(_shards(kind)))
+    # A converted checkpoint often keeps its original's index, which then names none of its files.
+    stale = usual and not any(each.is_file() for each in indexed)
+    return usual if stale or folder / kind in usual else indexed
+
+
+def _shards(kind: str) -> str:
+    return kind.replace(".", "*.")
+
+
+def _indexed(folder: Path, kind: str) -> list[str]:
+    index = folder / f"{kind}.index.json"
+    if not index.is_file():
+        return []
+    try:
+        names = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
+        outside = [name for name in names if Path(name).is_absolute() or ".." in Path(name).parts]
+    except (OSError, ValueError, TypeError, LookupError, AttributeError):
+        raise Refusal(f"{index} is not JSON with a weight_map of file names; download it again") from None
+    if outside:
+        raise Refusal(f"{index} names {outside[0]}, which is outside the model's folder; move the file into it")
+    return names
 
 
 def fetch_tokenizer(name: str, *, revision: str | None = None) -> Path:
@@ -97,14 +131,24 @@ def _download(name: str, revision: str | None, cache_dir: str | None, weights: b
     from huggingface_hub import snapshot_download
 
     cache = str(Path(cache_dir).expanduser()) if cache_dir else None
-    for patterns in _WEIGHT_FILES if weights else ([],):
+
+    def download(*patterns: str) -> Path:
         try:
-            path = snapshot_download(name, revision=revision, cache_dir=cache, allow_patterns=_SMALL_FILES + patterns)
+            wanted = [*_SMALL_FILES, *patterns]
+            return Path(snapshot_download(name, revision=revision, cache_dir=cache, allow_patterns=wanted)).absolute()
         except Exception as error:
             raise Refusal(hub_failure("model", name, error)) from None
-        if not weights or _has(Path(path), patterns):
+
+    if not weights:
+        return download()
+    for kind in _WEIGHT_FILES:
+        folder = download(_shards(kind))
+        files = _files_of_kind(folder, kind)
+        if not all(each.is_file() for each in files):
+            download(*map(glob.escape, _indexed(folder, kind)))
+        if files:
             break
-    return Path(path).absolute()
+    return folder
 
 
 def hub_failure(kind: str, name: str, error: BaseException) -> str:
@@ -185,9 +229,10 @@ def _refuse_other_formats(name: str, folder: Path) -> None:
 
 def _digest(folder: Path, weights: bool) -> str:
     """Large files are sampled: reading tens of gigabytes would delay every benchmark."""
-    patterns = _SMALL_FILES + ([pattern for kind in _WEIGHT_FILES for pattern in kind] if weights else [])
+    patterns = [*_SMALL_FILES, *map(_shards, _WEIGHT_FILES)] if weights else _SMALL_FILES
+    paths = {path for pattern in patterns for path in folder.glob(pattern) if path.is_file()}
     digest = hashlib.sha256()
-    for path in sorted({path for pattern in patterns for path in folder.glob(pattern) if path.is_file()}):
+    for path in sorted(paths.union(weight_files(folder) if weights else ())):
         size = path.stat().st_size
         digest.update(f"{path.name}\0{size}\0".encode())
         with path.open("rb") as file:

@@ -137,7 +137,7 @@ def test_mlx_quantizes(tmp_path, model, bits, monkeypatch):
 @needs_mlx
 def test_mlx_refuses_to_quantize_nothing(tmp_path):
     narrow = tiny_model(tmp_path / "narrow", hidden_size=48, intermediate_size=96)
-    with pytest.raises(Refusal, match=r"no layer .* 64 divides"):
+    with pytest.raises(Refusal, match=r"reaches only \d+% of the weights .* 64 divides"):
         run_in_process(tmp_path, narrow, engine="mlx", quantize="int4", **CPU)
 
 

@@ -107,7 +107,9 @@ class TestModels:
 
 @pytest.mark.parametrize(("bits", "trainable"), [(None, False), (None, True), (4, False), (8, False)])
 @pytest.mark.parametrize("dtype", [mx.bfloat16, mx.float16], ids=["bf16", "fp16"])
-def test_compiled_in_16_bits_the_gradient_of_a_label_that_the_model_is_sure_of_is_not_noise(cce, dtype, bits, trainable):
+def test_compiled_in_16_bits_the_gradient_of_a_label_that_the_model_is_sure_of_is_not_noise(
+    cce, dtype, bits, trainable
+):
     mx.random.seed(0)
     weight, labels = mx.random.normal((256, 64), scale=1 / 8).astype(dtype), mx.arange(0, 256, 16)
     head = Head(weight, trainable=trainable)

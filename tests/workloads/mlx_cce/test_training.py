@@ -1,3 +1,4 @@
+import json
 from dataclasses import replace
 
 import pytest
@@ -127,6 +128,24 @@ def test_a_checkpoint_that_mlx_lm_cannot_load_is_refused(tmp_path, file, text):
     (save_mlx_model(tmp_path) / file).write_text(text)
     with pytest.raises(Refusal, match="mlx-lm cannot load"):
         load(tmp_path)
+
+
+def test_shards_are_read_whatever_the_index_calls_them(tmp_path):
+    expected = load(save_mlx_model(tmp_path))[0](BATCH)
+    weights = mx.load(str(tmp_path / "model.safetensors"))
+    mx.eval(expected, weights)
+    (tmp_path / "model.safetensors").unlink()
+    files = {name: "layers-0.safetensors" if "layers" in name else "outside.safetensors" for name in weights}
+    for file in set(files.values()):
+        mx.save_safetensors(str(tmp_path / file), {name: weights[name] for name in files if files[name] == file})
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
+    assert mx.array_equal(load(tmp_path)[0](BATCH), expected)
+
+
+def test_a_checkpoint_with_few_packed_weights_is_not_called_4_bit(tmp_path):
+    folder = save_mlx_model(tmp_path, hidden_size=48, intermediate_size=80, quantization={"group_size": 32, "bits": 4})
+    # Of 66,288 weights, groups of 32 fit only the two o_proj, of 64 x 48 each.
+    assert load(folder, weights="random")[1]["quantization"] == "9% of the weights in 4-bit"
 
 
 def stand_in_kernel(

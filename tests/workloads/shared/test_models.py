@@ -8,7 +8,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from mlflow_bench import Refusal
-from mlflow_bench.workloads.shared.models import fetch_model
+from mlflow_bench.workloads.shared.models import fetch_model, weight_files
 
 FETCH = """
 import sys
@@ -63,7 +63,7 @@ def test_missing_gated_and_unreachable_are_told_apart(tmp_path):
 def test_a_folder_has_a_digest_that_follows_its_files(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps({"model_type": "llama"}), encoding="utf-8-sig")
     assert fetch_model(str(tmp_path), weights=False).config == {"model_type": "llama"}
-    with pytest.raises(Refusal, match="has no weights"):
+    with pytest.raises(Refusal, match="has no model.safetensors"):
         fetch_model(str(tmp_path))
     (tmp_path / "model.safetensors").write_bytes(b"one")
     first = fetch_model(str(tmp_path))
@@ -101,3 +101,54 @@ def test_an_adapter_and_gguf_are_called_what_they_are(tmp_path, files, given, me
         (tmp_path / name).write_text("{}")
     with pytest.raises(Refusal, match=message):
         fetch_model(str(tmp_path / given))
+
+
+def checkpoint(folder, indexed, present):
+    (folder / "config.json").write_text("{}")
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": dict(enumerate(indexed))}))
+    for name in present:
+        (folder / name).write_text(name)
+    return str(folder)
+
+
+SHARDS = ["layers-0.safetensors", "outside[1].safetensors"]
+
+
+@pytest.mark.parametrize(
+    ("indexed", "present", "expected"),
+    [
+        (SHARDS, [*SHARDS, "consolidated.safetensors", "model.fp16.safetensors"], SHARDS),
+        (["model-1-of-9.safetensors"], ["model.safetensors"], ["model.safetensors"]),
+        (["model-1-of-9.safetensors"], ["model-1-of-2.safetensors"], ["model-1-of-2.safetensors"]),
+    ],
+    ids=["any names", "converted to one file", "converted to fewer files"],
+)
+def test_the_index_names_the_weights_unless_it_is_stale(tmp_path, indexed, present, expected):
+    first = fetch_model(checkpoint(tmp_path, indexed, present))
+    assert [each.name for each in weight_files(first.path)] == expected
+    (tmp_path / expected[-1]).write_text("changed")
+    assert fetch_model(first.path).revision != first.revision
+
+
+@pytest.mark.parametrize(
+    ("indexed", "message"),
+    [(SHARDS, r"lacks outside\[1\].safetensors"), (["../a.safetensors"], "outside the model's"), ([3], "weight_map")],
+)
+def test_a_bad_index_is_refused(tmp_path, indexed, message):
+    with pytest.raises(Refusal, match=message):
+        fetch_model(checkpoint(tmp_path, indexed, SHARDS[:1]))
+
+
+def test_of_a_hub_model_the_indexed_files_are_downloaded_and_no_other_copy(tmp_path, monkeypatch):
+    hub = pytest.importorskip("huggingface_hub")
+    (tmp_path / "cache").mkdir()
+    checkpoint(tmp_path, SHARDS, [*SHARDS, "consolidated.safetensors", "pytorch_model.bin"])
+
+    def snapshot_download(name, allow_patterns, **_):
+        names = [each.name for each in tmp_path.iterdir() if each.is_file()]
+        for file in hub.utils.filter_repo_objects(names, allow_patterns=allow_patterns):
+            (tmp_path / "cache" / file).write_bytes((tmp_path / file).read_bytes())
+        return tmp_path / "cache"
+
+    monkeypatch.setattr(hub, "snapshot_download", snapshot_download)
+    assert sorted(name for name in os.listdir(fetch_model("a/b").path) if not name.endswith(".json")) == SHARDS

@@ -13,7 +13,13 @@ from mlflow_bench.workloads.generate import checkpoint
 from mlflow_bench.workloads.generate.config import Config
 from mlflow_bench.workloads.generate.engines import Arrived, Sampling, Unsupported, require
 from mlflow_bench.workloads.generate.prompts import Batch
-from mlflow_bench.workloads.shared.mlx_loading import LOAD_ERRORS, known_difference, load_mlx_model
+from mlflow_bench.workloads.shared.mlx_loading import (
+    FULLY_QUANTIZED,
+    LOAD_ERRORS,
+    known_difference,
+    load_mlx_model,
+    quantized_share,
+)
 from mlflow_bench.workloads.shared.mlx_runtime import cast_weights, import_mlx_lm, main_dtype, start_mlx
 from mlflow_bench.workloads.shared.models import ModelFiles, explain
 
@@ -71,12 +77,12 @@ def start(config: Config, trial: Trial, model: ModelFiles) -> Iterator[MlxEngine
     with trial.timed("load"):
         network, settings = _load_lazily(config, model)
         # Many quantized checkpoints hold float16 scales under the config.json of a bfloat16 original.
-        if on_gpu and not config.asked_dtype and (_is_quantized(network) or main_dtype(network) == dtype):
+        if on_gpu and not config.asked_dtype and (quantized_share(network) or main_dtype(network) == dtype):
             dtype = main_dtype(network)
         else:
             cast_weights(network, dtype)
         if config.quantization:
-            _quantize(config, network, settings)
+            _quantize(config, trial, network, settings)
         mx.eval(network.parameters())
     mx.clear_cache()
     trial.record(parameters=get_total_parameters(network))
@@ -96,18 +102,19 @@ def _load_lazily(config: Config, model: ModelFiles) -> tuple[Any, dict[str, Any]
     return load_mlx_model(model.path, random=config.weights == "random", trust_remote_code=config.trust_remote_code)
 
 
-def _quantize(config: Config, network: Any, settings: dict[str, Any]) -> None:
+def _quantize(config: Config, trial: Trial, network: Any, settings: dict[str, Any]) -> None:
     from mlx_lm.utils import quantize_model
 
     quantize_model(network, settings, GROUP_SIZE, _BITS[config.quantize])
-    if not _is_quantized(network):
-        raise Refusal(
-            f"no layer of {config.model} has a width that {GROUP_SIZE} divides, as MLX needs; remove quantize"
-        )
-
-
-def _is_quantized(network: Any) -> bool:
-    return any(hasattr(module, "bits") for module in network.modules())
+    share = quantized_share(network)
+    partly = (
+        f"quantize={config.quantize} reaches only {share:.0%} of the weights of {config.model}, "
+        f"as MLX needs a width that {GROUP_SIZE} divides"
+    )
+    if share < 0.5:
+        raise Refusal(f"{partly}; remove quantize")
+    if share < FULLY_QUANTIZED:
+        trial.doubt(partly)
 
 
 class MlxEngine:
