@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from mlflow_bench.errors import Refusal, suggest
-from mlflow_bench.plan.options import normalize
+from mlflow_bench.record.params import normalize
 
 MAX_BYTES = 2**16
 _TEXTS = ("partition", "account", "qos", "constraint", "reservation", "nodelist", "exclude", "gres", "mem")

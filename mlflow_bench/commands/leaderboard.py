@@ -14,8 +14,8 @@ from mlflow_bench.analysis.leaderboard import MODEL, Board, boards, like_work
 from mlflow_bench.commands.history import finished_runs
 from mlflow_bench.errors import Refusal, suggest
 from mlflow_bench.limits import broken, parse_within
-from mlflow_bench.plan.options import normalize
 from mlflow_bench.record.metrics import Metric, Metrics
+from mlflow_bench.record.params import normalize
 from mlflow_bench.report import leaderboard as layout
 from mlflow_bench.report import markdown, spreadsheet, terminal
 from mlflow_bench.results.files import write_text

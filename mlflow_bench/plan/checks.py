@@ -7,10 +7,12 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
-from mlflow_bench.errors import Refusal
+from mlflow_bench.errors import Refusal, suggest
 from mlflow_bench.limits import FEWEST_EARLIER, parse_gate, parse_within, refuse_misspelt, require_direction
 from mlflow_bench.plan.inspector import Inspector
-from mlflow_bench.plan.model import CasePlan, Plan
+from mlflow_bench.plan.model import CasePlan, Plan, WorkloadSpec
+from mlflow_bench.plan.placeholders import names_in
+from mlflow_bench.plan.vocabulary import Vocabulary
 from mlflow_bench.record.metrics import samples_needed, split_statistic
 from mlflow_bench.record.settings import Settings
 
@@ -49,7 +51,7 @@ def check_with_workload(plan: Plan, inspector: Inspector) -> None:
     for case in plan.cases:
         for variant in case.variants:
             try:
-                inspector.check(workload.target, variant.params)
+                inspector.check(workload.target, variant.config_params)
             except Refusal as refusal:
                 raise Refusal(f"{case.label}: {refusal}" if case.label else str(refusal)) from None
     for python in {v.settings.python or sys.executable for case in plan.cases for v in case.variants}:
@@ -58,6 +60,36 @@ def check_with_workload(plan: Plan, inspector: Inspector) -> None:
             if missing := there.missing(workload.requires):
                 fix = workload.install_command(missing, python)
                 raise Refusal(f"{workload.name} needs {', '.join(missing)}, which {python} lacks; install with: {fix}")
+
+
+def judged_metrics(settings: Settings) -> tuple[str, ...]:
+    limited = [*parse_gate(settings.gate).metrics, *(each.metric for each in parse_within(settings.within))]
+    return tuple(dict.fromkeys(filter(None, [*limited, settings.rank_by])))
+
+
+def searched_parameter(words: Vocabulary, written: str) -> str:
+    """Find the parameter that `largest` means."""
+    numbers = [
+        name
+        for name, each in words.per_trial.items()
+        if each.kind in ("int", "float", "int|str") and not (each.many or each.choices or name in words.trial_settings)
+    ]
+    if (name := words.canonical(written)) not in numbers:
+        raise Refusal(f"largest needs a parameter that is a number, not {written!r}; {suggest(written, numbers)}")
+    return name
+
+
+def check_placeholders(workload: WorkloadSpec, cases: Sequence[CasePlan]) -> None:
+    """A value must have a placeholder to go to. A placeholder that has a value anywhere needs one everywhere."""
+    variants = [each for case in cases for each in case.variants]
+    given = {name for each in variants for name in each.placeholders.added}
+    if unused := given - {name for each in variants for name in each.placeholders.values}:
+        places = ", ".join(workload.placeholders)
+        raise Refusal(f"unknown parameter {min(unused)!r} for {workload.name}; a placeholder counts only in {places}")
+    for each in variants:
+        used = set(names_in([each.params[name] for name in workload.placeholders]))
+        if lacking := used & given - each.params.keys():
+            raise Refusal(f"{{{min(lacking)}}} has no value in some cases or variants; give --{min(lacking)} VALUE too")
 
 
 def thin_percentiles(settings: Settings, cases: Sequence[CasePlan]) -> list[str]:
@@ -85,7 +117,7 @@ def _check_metrics(plan: Plan) -> None:
     ranking = [settings.rank_by] if settings.rank_by else []
     require_direction(plan.gates, metrics, "gate on")
     require_direction(ranking, metrics, "rank by")
-    named = [*parse_gate(settings.gate).metrics, *(each.metric for each in parse_within(settings.within)), *ranking]
+    named = judged_metrics(settings)
     refuse_misspelt(named, metrics)
     if "cost_per_million_tokens" in named and not settings.price_per_hour:
         raise Refusal("cost_per_million_tokens needs the machine's price; give --price_per_hour")

@@ -18,7 +18,7 @@ def locate(plan: Plan, inspector: Inspector) -> Plan:
         return find_commit(find_repository(plan.workload, code), ref)
 
     def located(variant: VariantPlan) -> VariantPlan:
-        code, ref = inspector.user_code(plan.workload.target, variant.params), variant.settings.git_ref
+        code, ref = inspector.user_code(plan.workload.target, variant.config_params), variant.settings.git_ref
         return replace(variant, code=code, commit=commit_of(code, ref) if ref else None)
 
     cases = tuple(replace(case, variants=tuple(map(located, case.variants))) for case in plan.cases)

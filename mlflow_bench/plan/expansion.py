@@ -8,9 +8,9 @@ from typing import Any
 
 from mlflow_bench.errors import Refusal, suggest
 from mlflow_bench.plan.model import MAX_VARIANT_RUNS, WorkloadSpec
-from mlflow_bench.plan.options import RawOptions, RawValue, axes, coerce, from_code, items, normalize
+from mlflow_bench.plan.options import RawOptions, RawValue, axes, coerce, from_code, items
 from mlflow_bench.plan.vocabulary import Vocabulary
-from mlflow_bench.record.params import case_label, spell
+from mlflow_bench.record.params import case_label, normalize, spell
 from mlflow_bench.redaction import redact_value
 
 _LONGEST_NAME = 200
@@ -56,7 +56,7 @@ def make_cases(workload: WorkloadSpec, words: Vocabulary, layers: Sequence[RawOp
     taken = {*vary, *(name for name in own if all(name in case.values for case in listed))}
     matrix = {name: values for name, values in own.items() if name not in taken} | matrix
     cases: dict[str, Overrides] = {}
-    for case, point in product(listed, _points(matrix)):
+    for case, point in product(listed, _points(matrix, len(listed))):
         point = {name: value for name, value in point.items() if name not in case.values}
         label = _label(case.name, point if case.name else case.values | point, len(cases))
         cases[label] = Overrides(label, case.values | point)
@@ -75,6 +75,8 @@ def make_variants(
     adjusted = set()
     for layer in layers:
         given = layer.get("variants")
+        if given and isinstance(given.value, (dict, list)):
+            check_size(len(given.value))
         if given and isinstance(given.value, dict):
             for name, each in given.value.items():
                 defined[name] = defined.get(name, {}) | words.overrides(each, f"variant {name!r}")
@@ -101,7 +103,9 @@ def make_variants(
         Overrides(
             _label(base.name, point, index) or "default", base.values | point, base.named, base.name or None, point
         )
-        for index, (base, point) in enumerate(product(bases or [Overrides("", {}, named=True)], _points(vary)))
+        for index, (base, point) in enumerate(
+            product(bases or [Overrides("", {}, named=True)], _points(vary, len(bases) or 1))
+        )
     ]
 
 
@@ -118,15 +122,22 @@ def _label(name: str, values: dict[str, Any], index: int) -> str:
 
 def _axis(words: Vocabulary, name: str, given: RawValue) -> list[Any]:
     parameter = words.trial_parameter(name, given)
-    values = [coerce(parameter, each) for each in items(given, name)]
-    if parameter.optional and isinstance(given.value, str) and given.value.lstrip().startswith(","):
-        values.insert(0, None)  # `args=,--fast` is without the flag, and with it.
+    listed = items(given, name)
+    check_size(len(listed))
+    values = [coerce(parameter, each) for each in listed]
+    if (
+        (parameter.optional or parameter.added)
+        and isinstance(given.value, str)
+        and given.value.lstrip().startswith(",")
+    ):
+        values.insert(0, "" if parameter.added else None)  # `args=,--fast` is without the flag, and with it.
     _refuse_repeats([spell(value) for value in values], given, name)
     return values
 
 
-def _points(matrix: Axes) -> list[dict[str, Any]]:
-    check_size(math.prod(map(len, matrix.values())))
+def _points(matrix: Axes, times: int) -> list[dict[str, Any]]:
+    """All combinations, each of which will be used `times` times."""
+    check_size(times * math.prod(map(len, matrix.values())))
     return [dict(zip(matrix, point, strict=True)) for point in product(*matrix.values())]
 
 

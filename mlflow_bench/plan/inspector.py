@@ -13,6 +13,7 @@ from mlflow_bench.plan.model import Parameter, WorkloadSpec
 from mlflow_bench.programs import ProgramError
 from mlflow_bench.record.worker_jobs import InspectJob
 from mlflow_bench.worker.channel import BOOT, Link
+from mlflow_bench.worker.definition import Asked
 
 _PATIENCE_S = 300
 
@@ -77,6 +78,10 @@ class Inspector:
     def user_code(self, target: str, params: dict[str, Any]) -> str | None:
         found = self._ask(do="user_code", target=target, params=params)
         return os.path.abspath(found) if found else None
+
+    def adapt(self, target: str, params: dict[str, Any], asked: Asked) -> dict[str, dict[str, Any]]:
+        """The default `settings` and the `metrics` that go with these values."""
+        return dict(self._ask(do="adapt", target=target, params=params, **vars(asked)))
 
     def missing(self, modules: list[str]) -> list[str]:
         return list(self._ask(do="missing", modules=modules))

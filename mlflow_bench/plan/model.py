@@ -6,7 +6,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
+from mlflow_bench.plan.placeholders import Placeholders
 from mlflow_bench.record.metrics import Metric, Metrics
+from mlflow_bench.record.params import normalize
 from mlflow_bench.record.settings import Settings, TrialSettings
 
 MAX_VARIANT_RUNS = 1_000
@@ -17,6 +19,8 @@ MOST_AUTO_ROUNDS = 200
 
 @dataclass(frozen=True)
 class Parameter:
+    """An `added` one is known only from a placeholder."""
+
     name: str
     kind: str
     default: Any
@@ -29,6 +33,7 @@ class Parameter:
     minimum: float | None = None
     maximum: float | None = None
     fingerprint: bool | Literal["unless_default"] = True
+    added: bool = False
 
 
 @dataclass(frozen=True)
@@ -53,6 +58,8 @@ class WorkloadSpec:
     metrics: dict[str, dict[str, Any]] = field(default_factory=dict)
     model_parameter: str | None = None
     gpu_defaults_unless: list[str] | None = None
+    placeholders: list[str] = field(default_factory=list)
+    adapts: bool = False
 
     @property
     def meanings(self) -> Metrics:
@@ -79,7 +86,7 @@ class VariantPlan:
         chosen: The params that are not just the config's defaults.
         code: The user's file or folder that it measures, where that is not the workload's own file.
         commit: What `git_ref` means.
-        environment: The variables that the workload wants its trials to start with.
+        environment: The variables that the workload wants its trials to start with, before `variables` fills them.
         left_at_default: The params that would join the fingerprint only if they were changed.
         preset: The named variant, of the workload or of a suite, that it came from.
         values: What `vary` set. The name is made from `preset` and these.
@@ -97,9 +104,24 @@ class VariantPlan:
     values: dict[str, Any] = field(default_factory=dict)
     environment: dict[str, str] = field(default_factory=dict)
     code: str | None = None
+    placeholders: Placeholders = field(default_factory=Placeholders)
+    judged_metrics: tuple[str, ...] = ()
+
+    @property
+    def config_params(self) -> dict[str, Any]:
+        """What the workload's config is made from."""
+        return self.placeholders.config_params(self.params)
+
+    @property
+    def variables(self) -> dict[str, str]:
+        return {name: self.placeholders.fill(value) for name, value in self.environment.items()}
 
     def with_param(self, name: str, value: Any) -> "VariantPlan":
-        return replace(self, params=self.params | {name: value}, chosen=tuple(dict.fromkeys([*self.chosen, name])))
+        own = self.placeholders
+        chosen = self.chosen if name in (*self.chosen, *own.added) else (*self.chosen, name)
+        if normalize(name) in own.values:
+            own = replace(own, values=own.values | {normalize(name): value})
+        return replace(self, params=self.params | {name: value}, chosen=chosen, placeholders=own)
 
 
 @dataclass(frozen=True)

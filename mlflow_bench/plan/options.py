@@ -9,13 +9,15 @@ from typing import Any
 
 from mlflow_bench.errors import Refusal, suggest
 from mlflow_bench.plan.model import Parameter
-from mlflow_bench.record.params import spell
+from mlflow_bench.record.params import normalize, spell
 
 STRUCTURE = ("variants", "vary", "matrix", "cases")
 _REPEATABLE = {"vary": ";", "matrix": ";", "gate": ",", "within": ","}
 _FLAG = re.compile(r"--[^\s=]+(=|$)")
 _BOOLEANS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
-_EXPECTED = {"bool": "true or false", "int": "a whole number", "float": "a finite number", "str": "text"}
+_EXPECTED = {"bool": "true or false", "int": "a whole number", "float": "a finite number", "str": "text"} | {
+    "int|str": "a whole number or text"
+}
 _LONGEST = 100_000
 
 
@@ -32,10 +34,6 @@ class RawValue:
 
 
 RawOptions = dict[str, RawValue]
-
-
-def normalize(name: str) -> str:
-    return name.strip().lower().replace("-", "_")
 
 
 def from_code(value: Any, where: str = "") -> RawValue:
@@ -163,6 +161,8 @@ def _scalar(parameter: Parameter, given: RawValue) -> Any:
         if normalize(text) not in by_spelling:
             raise given.refuse(f"{name} cannot be {text!r}; {suggest(text, map(spell, parameter.choices))}")
         value = by_spelling[normalize(text)]
+    if isinstance(value, str):
+        return value
     if parameter.minimum is not None and value < parameter.minimum:
         raise given.refuse(f"{name} must be at least {parameter.minimum:,}, not {text}")
     if parameter.maximum is not None and value > parameter.maximum:
@@ -173,6 +173,8 @@ def _scalar(parameter: Parameter, given: RawValue) -> Any:
 def _parse(kind: str, text: str) -> Any:
     if kind == "str":
         return text
+    if kind == "int|str":  # Only a number that is spelled the same again, so that `007` stays as it is.
+        return int(text) if re.fullmatch(r"0|-?[1-9][0-9]{0,17}", text) else text
     if kind == "bool":
         return _BOOLEANS[text.strip().lower()]
     number = float(text)

@@ -8,14 +8,15 @@ from itertools import count
 from typing import Any
 
 from mlflow_bench import redaction
-from mlflow_bench.errors import Refusal, suggest
+from mlflow_bench.errors import Refusal
 from mlflow_bench.limits import parse_gate, percentage
 from mlflow_bench.plan import checks, commits
+from mlflow_bench.plan.defaults import adapted, gpu_options
 from mlflow_bench.plan.expansion import Overrides, check_size, last, make_cases, make_variants, read_axes
-from mlflow_bench.plan.gpu_defaults import gpu_options
 from mlflow_bench.plan.inspector import ImportFailure, Inspector, find_interpreter
-from mlflow_bench.plan.model import CasePlan, Plan, VariantPlan, WorkloadSpec
-from mlflow_bench.plan.options import STRUCTURE, RawOptions, RawValue, axes, coerce, from_code, items, normalize
+from mlflow_bench.plan.model import CasePlan, Parameter, Plan, VariantPlan, WorkloadSpec
+from mlflow_bench.plan.options import STRUCTURE, RawOptions, RawValue, axes, coerce, from_code, items, to_code
+from mlflow_bench.plan.placeholders import Placeholders, names_in
 from mlflow_bench.plan.request import Request
 from mlflow_bench.plan.vocabulary import Vocabulary
 from mlflow_bench.record.params import spell
@@ -33,26 +34,54 @@ def make_plan(request: Request, *, recorded: bool = False) -> Plan:
     command_line = dict(request.options)
     with ExitStack() as stack:
         inspector, workload = _inspect(stack, target, [suite, command_line])
-        words = Vocabulary(workload)
         if request.passed_through:
             _pass_through(workload, command_line, request.passed_through)
+        workload = _with_placeholders(workload, [suite, command_line])
+        words = Vocabulary(workload)
         defaults = words.rename(from_code(workload.settings, f"{workload.name}'s defaults").value)
         layers = [defaults, *(_translate(inspector, target, words, layer) for layer in (suite, command_line))]
-        plan = _assemble(workload, words, layers, request)
+        plan = _assemble(workload, layers, request)
         if not recorded and (added := gpu_options(plan, words, layers[1:], inspector)):
             layers.insert(1, from_code(added).value)
-            plan = replace(_assemble(workload, words, layers, request.with_values(added)), gpu_options=added)
+            plan = replace(_assemble(workload, layers, request.with_values(added)), gpu_options=added)
+        if workload.adapts:
+            settings, metrics = adapted(plan, inspector)
+            layers[0] |= words.rename(from_code(settings, f"{workload.name}'s defaults").value)
+            again = _assemble(replace(workload, metrics=workload.metrics | metrics), layers, request)
+            plan = replace(again, arguments=plan.arguments, gpu_options=plan.gpu_options)
         checks.check_settings(plan)
         checks.check_with_workload(plan, inspector)
         plan = commits.locate(plan, inspector)
-        plan = replace(plan, cases=tuple(_with_environments(case, inspector, target) for case in plan.cases))
-        preloads = {each.id: inspector.preload(target, each.params) for case in plan.cases for each in case.variants}
+        plan = replace(plan, cases=tuple(_with_environments(case, plan, inspector) for case in plan.cases))
+        preloads = {
+            each.id: inspector.preload(target, each.config_params) for case in plan.cases for each in case.variants
+        }
     return replace(plan, preloads={number: modules for number, modules in preloads.items() if modules})
 
 
-def _with_environments(case: CasePlan, inspector: Inspector, target: str) -> CasePlan:
-    variants = (replace(each, environment=inspector.environment(target, each.params)) for each in case.variants)
-    return replace(case, variants=tuple(variants))
+def _with_environments(case: CasePlan, plan: Plan, inspector: Inspector) -> CasePlan:
+    """A parameter that is searched stays a placeholder in them, and is filled in for each try."""
+
+    def environment(variant: VariantPlan) -> dict[str, str]:
+        if (searched := plan.settings.largest) and searched in variant.placeholders.added:
+            variant = variant.with_param(searched, f"{{{searched}}}")
+        return inspector.environment(plan.workload.target, variant.config_params)
+
+    return replace(case, variants=tuple(replace(each, environment=environment(each)) for each in case.variants))
+
+
+def _with_placeholders(workload: WorkloadSpec, layers: list[RawOptions]) -> WorkloadSpec:
+    """Accept whatever may be a placeholder as a parameter. Those that turn out to be none are refused later."""
+    if not workload.placeholders:
+        return workload
+    own = [workload.settings, workload.variants, [workload.parameters[name].default for name in workload.placeholders]]
+    words = Vocabulary(workload)
+    added = {
+        name: Parameter(name, "int|str", None, required=True, choices=[], optional=False, many=False, added=True)
+        for name in names_in([*own, *(to_code(RawValue(layer)) for layer in layers)])
+        if not words.knows(name) and name != "workload"
+    }
+    return replace(workload, parameters=workload.parameters | added)
 
 
 def _inspect(stack: ExitStack, target: str, layers: list[RawOptions]) -> tuple[Inspector, WorkloadSpec]:
@@ -106,14 +135,9 @@ def _translate(inspector: Inspector, target: str, words: Vocabulary, options: Ra
     )
 
 
-def _assemble(workload: WorkloadSpec, words: Vocabulary, layers: list[RawOptions], request: Request) -> Plan:
-    defaults = {
-        name: coerce(each, from_code(each.default, f"{workload.name}'s defaults"))
-        if each.default is not None and (each.kind != "str" or each.many)
-        else each.default
-        for name, each in words.per_trial.items()
-        if not each.required
-    }
+def _assemble(workload: WorkloadSpec, layers: list[RawOptions], request: Request) -> Plan:
+    """`layers` are in order of precedence: first the workload's own defaults, last the command line."""
+    words = Vocabulary(workload)
     given_settings = {
         setting.name: coerce(setting, given)
         for layer in layers
@@ -122,11 +146,9 @@ def _assemble(workload: WorkloadSpec, words: Vocabulary, layers: list[RawOptions
     }
     settings = Settings(**given_settings)
     if settings.largest:
-        searched = _searched_parameter(workload, settings.largest)
-        settings = replace(settings, largest=searched)
-        if searched in workload.matrix:  # The search takes the place of the workload's own axis.
-            defaults[searched] = min(workload.matrix[searched])
-            workload = replace(workload, matrix={k: v for k, v in workload.matrix.items() if k != searched})
+        searched = checks.searched_parameter(words, settings.largest)
+        settings, workload = replace(settings, largest=searched), _for_search(workload, searched, layers)
+        words = Vocabulary(workload)
     base: dict[str, Any] = {}
     for layer in layers:
         for name, given in layer.items():
@@ -141,69 +163,97 @@ def _assemble(workload: WorkloadSpec, words: Vocabulary, layers: list[RawOptions
     cases = make_cases(workload, words, layers, vary)
     variants = make_variants(workload, words, layers, vary)
     check_size(len(cases) * len(variants))
-    numbers = count()
-    planned = []
-    for case in cases:
-        own = [
-            _variant(workload, words, next(numbers), each, defaults, base | case.values | each.values)
-            for each in variants
-        ]
-        planned.append(CasePlan(case.name, case.values, tuple(own)))
-    warnings = _without_effect(workload, layers[-1], cases, variants) + _secrets(planned)
+    given_names = {name for layer in layers[1:] for name in layer} | set(filter(None, [settings.largest]))
+    maker = _VariantMaker(workload, words, settings, base, given_names, request.passed_through)
+    planned = [CasePlan(case.name, case.values, tuple(maker.make(case, each) for each in variants)) for case in cases]
+    checks.check_placeholders(workload, planned)
+    # What follows `--` reaches every variant.
+    overridden = {k: v for k, v in layers[-1].items() if not (request.passed_through and k == workload.passthrough)}
+    warnings = _without_effect(workload, overridden, cases, variants) + _secrets(planned)
     margin = percentage(settings.margin, "margin")
     warnings += checks.thin_percentiles(settings, planned)
-    return Plan(
-        workload, tuple(planned), settings, margin, parse_gate(settings.gate).thresholds, request.arguments, warnings
-    )
+    gates = parse_gate(settings.gate).thresholds
+    return Plan(workload, tuple(planned), settings, margin, gates, request.arguments, warnings)
 
 
-def _searched_parameter(workload: WorkloadSpec, written: str) -> str:
-    """The name that `largest` means."""
-    counts = {
-        normalize(name): name
-        for name, each in workload.parameters.items()
-        if each.kind == "int" and not (each.many or each.choices)
-    }
-    aliases = {normalize(alias): normalize(name) for alias, name in workload.aliases.items()}
-    if found := counts.get(aliases.get(normalize(written), normalize(written))):
-        return found
-    hint = suggest(written, counts.values()) if counts else "it has none"
-    raise Refusal(f"largest needs a parameter of {workload.name} that is a whole number, not {written!r}; {hint}")
+def _for_search(workload: WorkloadSpec, name: str, layers: list[RawOptions]) -> WorkloadSpec:
+    """Give the parameter that `largest` searches a number's type, and a value to start from."""
+    parameter, matrix = workload.parameters[name], dict(workload.matrix)
+    if name in matrix:  # The search takes the place of the workload's own axis.
+        parameter = replace(parameter, default=min(matrix.pop(name)), required=False)
+    if parameter.added:
+        start = last(layers, name)
+        kind = "float" if start and "." in spell(start.value) else "int"
+        parameter = replace(parameter, kind=kind, default=1, required=False)
+    elif parameter.kind == "int|str":
+        parameter = replace(parameter, kind="int")
+    return replace(workload, matrix=matrix, parameters=workload.parameters | {name: parameter})
 
 
-def _variant(
-    workload: WorkloadSpec,
-    words: Vocabulary,
-    number: int,
-    variant: Overrides,
-    defaults: dict[str, Any],
-    overrides: dict[str, Any],
-) -> VariantPlan:
-    chosen = defaults | overrides
-    if missing := [each for each in workload.parameters if each not in chosen]:
-        raise Refusal(f"{workload.name} has no default for {missing[0]}; give --{missing[0]} VALUE")
-    settings = TrialSettings(**{each.name: chosen[name] for name, each in words.trial_settings.items()})
-    settings = replace(settings, device=checks.check_device(settings.device))
-    if settings.python:
-        settings = replace(settings, python=find_interpreter(settings.python))
-    params = {each: chosen[each] for each in workload.parameters}
-    left_at_default = tuple(
-        name
-        for name, each in workload.parameters.items()
-        if each.fingerprint == "unless_default" and params[name] == defaults.get(name)
-    )
-    set_by_user = tuple(filter(overrides.__contains__, params))
-    return VariantPlan(
-        number,
-        variant.name,
-        variant.named,
-        params,
-        settings,
-        set_by_user,
-        left_at_default=left_at_default,
-        preset=variant.preset,
-        values=variant.varied,
-    )
+class _VariantMaker:
+    """`base` holds for every case and variant that does not set it. `given` are the user's own options."""
+
+    def __init__(
+        self,
+        workload: WorkloadSpec,
+        words: Vocabulary,
+        settings: Settings,
+        base: dict[str, Any],
+        given: set[str],
+        passed_through: Sequence[str],
+    ) -> None:
+        self._workload, self._words, self._base, self._given = workload, words, base, given
+        self._passed_through = shlex.join(passed_through)
+        self._judged_metrics = checks.judged_metrics(settings)
+        self._ids = count()
+        self._defaults = {
+            name: coerce(each, from_code(each.default, f"{workload.name}'s defaults"))
+            if each.default is not None and (each.kind != "str" or each.many)
+            else each.default
+            for name, each in words.per_trial.items()
+            if not each.required
+        }
+
+    def make(self, case: Overrides, variant: Overrides) -> VariantPlan:
+        workload, own = self._workload, case.values | variant.values
+        if self._passed_through and (name := workload.passthrough) in own:
+            own[name] = f"{own[name] or ''} {self._passed_through}".strip()
+        values = self._defaults | self._base | own
+        fields = {name: each for name, each in workload.parameters.items() if not each.added}
+        if missing := [name for name in fields if name not in values]:
+            raise Refusal(f"{workload.name} has no default for {missing[0]}; give --{missing[0]} VALUE")
+        params = {name: values[name] for name in workload.parameters if name in values}
+        settings = TrialSettings(**{each.name: values[name] for name, each in self._words.trial_settings.items()})
+        settings = replace(settings, device=checks.check_device(settings.device))
+        if settings.python:
+            settings = replace(settings, python=find_interpreter(settings.python))
+        return VariantPlan(
+            next(self._ids),
+            variant.name,
+            variant.named,
+            params,
+            settings,
+            chosen=tuple(name for name in fields if name in self._base or name in own),
+            left_at_default=tuple(
+                name
+                for name, each in fields.items()
+                if each.fingerprint == "unless_default" and params[name] == self._defaults.get(name)
+            ),
+            preset=variant.preset,
+            values=variant.varied,
+            placeholders=self._placeholders(values, self._given | own.keys(), [n for n in params if n not in fields]),
+            judged_metrics=self._judged_metrics,
+        )
+
+    def _placeholders(self, values: dict[str, Any], given: set[str], added: list[str]) -> Placeholders:
+        texts, filled = self._workload.placeholders, {}
+        for written in names_in([values[name] for name in texts]):
+            if (name := self._words.canonical(written)) not in given:
+                continue
+            if name not in values:
+                raise Refusal(f"{{{written}}} cannot be filled, since {name} is a setting of ours; name it otherwise")
+            filled[written] = values[name]
+        return Placeholders(tuple(texts) if filled else (), filled, tuple(added))
 
 
 def _without_effect(

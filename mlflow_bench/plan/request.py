@@ -14,11 +14,10 @@ from mlflow_bench.plan.options import (
     RawValue,
     from_code,
     from_json,
-    normalize,
     parse_arguments,
     to_code,
 )
-from mlflow_bench.record.params import spell
+from mlflow_bench.record.params import normalize, spell
 from mlflow_bench.redaction import MASK, redact_value
 from mlflow_bench.worker.loading import no_workload_fixes, split_target
 from mlflow_bench.worker.schema import plain

@@ -1,12 +1,12 @@
 """Reading a suite file. Values stay text, with their line, until their parameter's type is known."""
 
-import codecs
 from pathlib import Path
 
 import yaml
 
 from mlflow_bench.errors import Refusal
-from mlflow_bench.plan.options import RawOptions, RawValue, normalize
+from mlflow_bench.plan.options import RawOptions, RawValue
+from mlflow_bench.record.params import normalize
 
 MAX_BYTES = 2**20
 _MAX_VALUES = 100_000
@@ -16,7 +16,7 @@ _MERGE = "tag:yaml.org,2002:merge"
 def read_suite(path: Path) -> tuple[RawValue, RawOptions]:
     """The suite's workload, and its other options."""
     try:
-        root = yaml.compose(_read_text(path), yaml.SafeLoader)
+        root = yaml.compose(_read(path), yaml.SafeLoader)
         top = _Converter(path).convert(root) if root else RawValue(None)
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
@@ -26,7 +26,7 @@ def read_suite(path: Path) -> tuple[RawValue, RawOptions]:
         )
         raise Refusal(f"{path}, line {line}: not valid YAML: {error.problem}{began}; {hint}") from None
     except yaml.YAMLError as error:
-        raise Refusal(f"{path} is not a text file ({str(error).splitlines()[0]}); save it as UTF-8 YAML") from None
+        raise Refusal(f"{path} is not UTF-8 text ({str(error).splitlines()[0]}); save it as UTF-8 YAML") from None
     except RecursionError:
         raise Refusal(f"{path} is nested too deeply, or refers to itself; write its values out") from None
     if not isinstance(top.value, dict):
@@ -42,7 +42,7 @@ def read_suite(path: Path) -> tuple[RawValue, RawOptions]:
     return workload, options
 
 
-def _read_text(path: Path) -> str:
+def _read(path: Path) -> bytes:
     try:
         with path.open("rb") as file:
             data = file.read(MAX_BYTES + 1)
@@ -50,11 +50,7 @@ def _read_text(path: Path) -> str:
         raise Refusal(f"cannot read the suite {path}: {error.strerror}; check the path") from None
     if len(data) > MAX_BYTES:
         raise Refusal(f"{path} is over 1 MiB, the limit for a suite; split it")
-    try:
-        return data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise Refusal(f"{path}, line {line}: not UTF-8 text; save the file as UTF-8") from None
+    return data
 
 
 class _Converter:

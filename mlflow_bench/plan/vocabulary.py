@@ -4,7 +4,8 @@ from typing import Any
 
 from mlflow_bench.errors import Refusal, suggest
 from mlflow_bench.plan.model import Parameter, WorkloadSpec
-from mlflow_bench.plan.options import STRUCTURE, RawOptions, RawValue, coerce, normalize
+from mlflow_bench.plan.options import STRUCTURE, RawOptions, RawValue, coerce
+from mlflow_bench.record.params import normalize
 from mlflow_bench.record.settings import Settings, TrialSettings, name_beside
 from mlflow_bench.worker.schema import describe_fields
 
@@ -29,6 +30,9 @@ class Vocabulary:
         for alias, name in (_TORCHRUN_SPELLINGS | workload.aliases).items():
             self._canonical.setdefault(normalize(alias), self._canonical.get(name, name))
 
+    def canonical(self, name: str) -> str:
+        return self._canonical.get(normalize(name), normalize(name))
+
     def knows(self, name: str) -> bool:
         return normalize(name) in self._canonical
 
@@ -36,7 +40,7 @@ class Vocabulary:
         """The same options under their canonical names. Unknown names pass, for a workload's `translate`."""
         renamed: RawOptions = {}
         for name, given in options.items():
-            canonical = self._canonical.get(normalize(name), normalize(name))
+            canonical = self.canonical(name)
             if canonical in renamed and renamed[canonical].value != given.value:
                 raise given.refuse(f"{name!r} is another spelling of {canonical!r}, which is set too; remove one")
             renamed[canonical] = given

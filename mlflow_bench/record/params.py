@@ -5,6 +5,10 @@ from collections.abc import Mapping
 _LONG_LABEL = 40
 
 
+def normalize(name: str) -> str:
+    return name.strip().lower().replace("-", "_")
+
+
 def spell(value: object) -> str:
     """A parameter's one canonical spelling."""
     if isinstance(value, (list, tuple)):

@@ -71,10 +71,10 @@ def environment(variant: VariantPlan, common: Settings, world_size: int) -> dict
     if world_size > 1:
         if common.nnodes == 1:
             env.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
-        if not threads and "OMP_NUM_THREADS" not in env | variant.environment:
+        if not threads and "OMP_NUM_THREADS" not in env | variant.variables:
             usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else psutil.cpu_count() or 1
             threads = max(1, usable // trial.nproc)
-    return env | dict.fromkeys(_THREADS if threads else (), str(threads)) | variant.environment
+    return env | dict.fromkeys(_THREADS if threads else (), str(threads)) | variant.variables
 
 
 class Fork:
@@ -157,7 +157,7 @@ class Forker:
             self._template = None
 
     def _kind_of(self, variant: VariantPlan) -> object:
-        variables = tuple(variant.environment.items())
+        variables = tuple(variant.variables.items())
         return variant.settings.python, variant.settings.threads, self._plan.preloads.get(variant.id), variables
 
     def _obstacle(self, variants: Sequence[VariantPlan]) -> str | None:

@@ -42,6 +42,19 @@ def param(
 
 
 @dataclass(frozen=True)
+class Asked:
+    """What the user asked of the benchmark.
+
+    Attributes:
+        largest: The parameter that is searched, if any.
+        judged_metrics: The metrics that `within`, `gate` and `rank_by` name.
+    """
+
+    largest: str | None = None
+    judged_metrics: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
 class Workload:
     """A function that does the work, with what `workload` was told about it."""
 
@@ -63,6 +76,8 @@ class Workload:
     gpu_defaults: GpuDefaults | None = None
     environment: Callable[[Any], Mapping[str, str]] | None = None
     user_code: Callable[[Any], str | Path] | None = None
+    placeholders: Sequence[str] = ()
+    adapt: Callable[[Any, Asked], Mapping[str, Any]] | None = None
 
     def __call__(self, config: Any, trial: Trial) -> None:
         self.function(config, trial)
@@ -112,6 +127,8 @@ def workload(
     gpu_defaults: GpuDefaults | None = None,
     environment: Callable[[Any], Mapping[str, str]] | None = None,
     user_code: Callable[[Any], str | Path] | None = None,
+    placeholders: Sequence[str] = (),
+    adapt: Callable[[Any, Asked], Mapping[str, Any]] | None = None,
     **settings: Any,
 ) -> Any:
     """Make `function(config, trial)` a workload.
@@ -138,6 +155,10 @@ def workload(
         environment: A function from the config to the variables that a trial's process starts with.
         user_code: For a workload that runs someone's program, a function from the config to its file or folder.
             The run's commit and history, and `git_ref`, are then those of that code's repository.
+        placeholders: Text parameters, quoted as for a shell, in which `{name}` is a parameter once the user gives
+            `name` a value. The config arrives with them filled in.
+        adapt: A function from the config and an `Asked` to defaults for the whole benchmark's settings, such as
+            `rank_by`. Under the key "metrics" it may return more `metrics`. What not all variants agree on is dropped.
         **settings: Defaults for the settings that every workload has, as `steps=20, warmup=3`.
     """
     if not isinstance(metrics or {}, Mapping) or not (environment is None or callable(environment)):
@@ -165,6 +186,8 @@ def workload(
             model_parameter=model_parameter,
             environment=environment,
             gpu_defaults=gpu_defaults,
+            placeholders=placeholders,
+            adapt=adapt,
             user_code=user_code,
         )
 

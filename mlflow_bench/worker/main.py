@@ -12,6 +12,7 @@ import sys
 import time
 import traceback
 from collections.abc import Callable
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -22,12 +23,12 @@ from mlflow_bench.record.metrics import Metrics
 from mlflow_bench.record.worker_jobs import Job, PrepareJob, TrialJob, VariantJob, read_job
 from mlflow_bench.worker import checkout, environment, ranks
 from mlflow_bench.worker.channel import Channel
-from mlflow_bench.worker.definition import Workload
+from mlflow_bench.worker.definition import Asked, Workload
 from mlflow_bench.worker.loading import is_users, load, search_path
 from mlflow_bench.worker.paced_loop import PacedLoop
 from mlflow_bench.worker.profiling import ProfilingChannel
 from mlflow_bench.worker.recorder import Case, Variant
-from mlflow_bench.worker.schema import build_config, describe, describe_fields
+from mlflow_bench.worker.schema import build_config, describe, describe_fields, plain
 from mlflow_bench.worker.trial import Skipped, Trial
 
 _PACKAGE = str(Path(__file__).parent)
@@ -121,6 +122,11 @@ def _answer(workload: Workload, question: dict[str, Any]) -> Any:
         assert workload.gpu_defaults is not None
         gpu = workload.gpu_defaults.find_gpu(config, question["device"])
         return dict(workload.gpu_defaults.choose(gpu)) if gpu else {}
+    if question["do"] == "adapt":
+        assert workload.adapt is not None
+        found = dict(workload.adapt(config, Asked(question["largest"], tuple(question["judged_metrics"]))))
+        metrics = {name: asdict(each) for name, each in found.pop("metrics", {}).items()}
+        return {"settings": plain(found), "metrics": metrics}
     if question["do"] == "preload":
         modules = workload.preload(config) if callable(workload.preload) else workload.preload
         return [modules] if isinstance(modules, str) else list(modules)
@@ -190,7 +196,7 @@ def _run_trial(channel: Channel, job: TrialJob, rank: int, local_rank: int, logs
     random.seed(trial.seed)
     params, commit = _params(workload, variant), checkout.active()
     if commit:
-        trial.effective(**params)
+        trial.effective(**{name: value for name, value in params.items() if name not in variant.chosen})
         trial.describe(git_commit=commit.commit, git_dirty="false", git_branch=variant.settings.git_ref)
     workload(build_config(workload, params), trial)
     _conclude(channel, loop, trial)

@@ -24,6 +24,7 @@ class Recorder:
     device, threads, seed, nproc, nnodes, schedule: The settings of these names.
     n_warmup, n_steps: The settings `warmup` and `steps`.
     world_size: Ranks over all nodes.
+    judged_metrics: The metrics that the settings `within`, `gate` and `rank_by` name.
     """
 
     def __init__(self, annotate: Callable[[Annotation], None], settings: VisibleSettings, artifacts: Path) -> None:
@@ -39,6 +40,7 @@ class Recorder:
         self.n_warmup = settings.warmup
         self.n_steps = settings.steps
         self.world_size = settings.world_size
+        self.judged_metrics = tuple(settings.judged_metrics)
 
     def resolve_torch_device(self) -> str:
         """What `device` means to torch here: `cpu`, `mps` or `cuda:N`. One that is missing is refused."""

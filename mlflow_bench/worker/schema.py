@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 import enum
+import functools
+import operator
 import types
 import typing
 from collections.abc import Mapping
@@ -13,7 +15,7 @@ from typing import Any
 from mlflow_bench.errors import Refusal, suggest
 from mlflow_bench.worker.definition import Workload
 
-_KINDS = {bool: "bool", int: "int", float: "float", str: "str", Path: "str"}
+_KINDS = {bool: "bool", int: "int", float: "float", str: "str", Path: "str", int | str: "int|str"}
 
 
 def describe(workload: Workload) -> dict[str, Any]:
@@ -32,6 +34,8 @@ def describe(workload: Workload) -> dict[str, Any]:
         "install": workload.install,
         "aliases": dict(workload.aliases),
         "passthrough": workload.passthrough,
+        "placeholders": list(workload.placeholders),
+        "adapts": workload.adapt is not None,
         "distributed": workload.distributed,
         "metrics": {name: dataclasses.asdict(each) for name, each in workload.metrics.items()},
         "model_parameter": model,
@@ -76,8 +80,7 @@ def _unwrap(hint: Any) -> tuple[Any, bool, type | None]:
     optional = False
     if typing.get_origin(hint) in (typing.Union, types.UnionType):
         members = [member for member in typing.get_args(hint) if member is not type(None)]
-        if len(members) == 1:
-            hint, optional = members[0], True
+        hint, optional = functools.reduce(operator.or_, members), type(None) in typing.get_args(hint)
     sequence = typing.get_origin(hint)
     if sequence in (tuple, list) and len(set(typing.get_args(hint)) - {...}) == 1:
         return typing.get_args(hint)[0], optional, sequence
@@ -85,9 +88,9 @@ def _unwrap(hint: Any) -> tuple[Any, bool, type | None]:
 
 
 def _describe_type(name: str, hint: Any) -> dict[str, Any]:
-    if hint == int | typing.Literal["auto"]:
-        return _describe_type(name, int) | {"or_auto": True}
     item, optional, sequence = _unwrap(hint)
+    if item == int | typing.Literal["auto"]:
+        return _describe_type(name, int) | {"or_auto": True, "optional": optional}
     choices: list[Any] = []
     if typing.get_origin(item) is typing.Literal:
         choices = list(typing.get_args(item))
@@ -97,8 +100,8 @@ def _describe_type(name: str, hint: Any) -> dict[str, Any]:
         item = type(choices[0])
     if item not in _KINDS:
         raise Refusal(
-            f"parameter {name!r} has the type {hint}; use bool, int, float, str, Path, a Literal or an Enum, "
-            "a tuple or list of one of these, or any of them with `| None`"
+            f"parameter {name!r} has the type {hint}; use bool, int, float, str, Path, int | str, a Literal, "
+            "an Enum, a tuple or list of one of these, or any of them with `| None`"
         )
     return {"kind": _KINDS[item], "choices": choices, "optional": optional, "many": sequence is not None}
 

@@ -1,9 +1,10 @@
-"""Whether a workload's defaults for a GPU apply to a plan, and what they then add to it."""
+"""The defaults that a workload chooses once it sees the plan: for its parameters' values, and for a GPU."""
 
 import sys
 from contextlib import ExitStack
 from typing import Any
 
+from mlflow_bench.plan.checks import judged_metrics
 from mlflow_bench.plan.expansion import last, read_axes
 from mlflow_bench.plan.inspector import Inspector
 from mlflow_bench.plan.model import Plan
@@ -11,6 +12,23 @@ from mlflow_bench.plan.options import RawOptions
 from mlflow_bench.plan.vocabulary import Vocabulary
 from mlflow_bench.probes import gpu
 from mlflow_bench.record.params import spell
+from mlflow_bench.worker.definition import Asked
+
+
+def adapted(plan: Plan, inspector: Inspector) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Ask the workload's `adapt` for default settings and for metrics, and keep what all variants agree on."""
+    asked = Asked(plan.settings.largest, judged_metrics(plan.settings))
+    variants = [each for case in plan.cases for each in case.variants]
+    answers = [inspector.adapt(plan.workload.target, each.config_params, asked) for each in variants]
+    settings, metrics = (
+        {
+            name: value
+            for name, value in answers[0][part].items()
+            if all(each[part].get(name) == value for each in answers)
+        }
+        for part in ("settings", "metrics")
+    )
+    return settings, metrics
 
 
 def gpu_options(plan: Plan, words: Vocabulary, layers: list[RawOptions], inspector: Inspector) -> dict[str, str]:
@@ -31,7 +49,7 @@ def gpu_options(plan: Plan, words: Vocabulary, layers: list[RawOptions], inspect
         for each in variants:
             if (python := each.settings.python or sys.executable) not in inspectors:
                 inspectors[python] = stack.enter_context(Inspector(python))
-            answer = inspectors[python].gpu_defaults(workload.target, each.params, each.settings.device)
+            answer = inspectors[python].gpu_defaults(workload.target, each.config_params, each.settings.device)
             # One that nobody asked for, and that finds no GPU beside others that do, is there to be skipped.
             if answer or each.named:
                 answers.append(answer)
