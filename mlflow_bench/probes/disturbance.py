@@ -1,6 +1,7 @@
 """What else the host was doing during a round."""
 
 import os
+import re
 import subprocess
 import sys
 import time
@@ -32,7 +33,7 @@ def read_host() -> HostReading:
     return HostReading(
         time.monotonic(),
         attempt(_foreign_cpu_s),
-        attempt(lambda: psutil.swap_memory().sout / MIB),
+        attempt(_swapped_out_mib),
         attempt(_on_battery),
         attempt(_thermal_pressure) if sys.platform == "darwin" else None,
     )
@@ -61,6 +62,15 @@ def _foreign_cpu_s() -> float:
     host = psutil.cpu_times()._asdict()
     busy_s = sum(value for name, value in host.items() if name not in ("idle", "iowait", "guest", "guest_nice"))
     return busy_s - sum(os.times()[:4])
+
+
+def _swapped_out_mib() -> float | None:
+    if sys.platform != "darwin":
+        return psutil.swap_memory().sout / MIB
+    # There, psutil gives the page-outs, which are writes to mapped files.
+    report = subprocess.check_output(["vm_stat"], stderr=subprocess.DEVNULL, text=True, timeout=5)
+    found = re.search(r"page size of (\d+) bytes.*^Swapouts: *(\d+)", report, re.DOTALL | re.MULTILINE)
+    return int(found[1]) * int(found[2]) / MIB if found else None
 
 
 def _on_battery() -> bool:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import platform
-import subprocess
 import sys
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -13,16 +12,14 @@ import psutil
 
 from mlflow_bench.probes.cards import amd, nvidia
 from mlflow_bench.probes.cards.card import MIB, POWER_CAP, Card, attempt, match
-from mlflow_bench.probes.host import memory_bytes
+from mlflow_bench.probes.host import cpu_name, memory_bytes
 
 
 def inventory() -> list[dict[str, str]]:
     """Each accelerator's `name`, `uuid`, `memory_mib`, `driver` and `power_limit_w`, as far as they are known."""
     found = [_describe(card) for card in _all_cards()]
     if sys.platform == "darwin" and platform.machine() == "arm64":
-        command = ["/usr/sbin/sysctl", "-n", "machdep.cpu.brand_string"]
-        chip = attempt(lambda: subprocess.check_output(command, text=True, timeout=5).strip())
-        found.append({"name": chip or "Apple silicon", "memory_mib": str(memory_bytes() // MIB)})
+        found.append({"name": cpu_name(), "memory_mib": str(memory_bytes() // MIB)})
     return found
 
 

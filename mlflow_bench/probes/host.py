@@ -21,7 +21,7 @@ def facts() -> dict[str, str]:
     found = {
         "host": socket.gethostname(),
         "os": platform.platform(),
-        "cpu": _cpu_name(),
+        "cpu": cpu_name(),
         "cpu_count": str(psutil.cpu_count()),
         "memory_gib": f"{memory_bytes() / 2**30:.0f}",
     }
@@ -45,7 +45,7 @@ def available_memory_mib() -> float | None:
         return None
 
 
-def _cpu_name() -> str:
+def cpu_name() -> str:
     with suppress(OSError, subprocess.SubprocessError, StopIteration):
         if sys.platform == "darwin":
             return subprocess.check_output(["/usr/sbin/sysctl", "-n", "machdep.cpu.brand_string"], text=True).strip()

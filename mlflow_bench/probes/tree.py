@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import psutil
 
 from mlflow_bench.probes.host import PSUTIL_FAILURES
-from mlflow_bench.worker.host_memory import MIB
+from mlflow_bench.worker.host_memory import MIB, footprint_bytes
 
 _LISTS_CHILDREN = os.path.exists("/proc/thread-self/children")
 _FORKED_WITHOUT_EXEC = 0x40  # Among the flags in /proc/PID/stat.
@@ -69,7 +69,7 @@ def read_tree(pid: int) -> TreeReading | None:
     """None once the process is gone."""
     try:
         root = psutil.Process(pid)
-        resident, times = root.memory_info().rss, root.cpu_times()
+        resident, times = _resident(root), root.cpu_times()
     except PSUTIL_FAILURES:
         return None
     if not resident:
@@ -129,13 +129,13 @@ def _size(process: psutil.Process) -> _Size:
         except psutil.AccessDenied:
             resident = _resident(process)
             return _Size(resident, private=resident)
-        return _Size(memory.rss, memory.uss, getattr(memory, "pss", 0))
+        return _Size(memory.rss, max(memory.uss, footprint_bytes(process.pid)), getattr(memory, "pss", 0))
     return _Size()
 
 
 def _resident(process: psutil.Process) -> int:
     with suppress(*PSUTIL_FAILURES):
-        return int(process.memory_info().rss)
+        return max(int(process.memory_info().rss), footprint_bytes(process.pid))
     return 0
 
 

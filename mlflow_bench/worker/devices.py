@@ -163,14 +163,14 @@ def detect() -> Device:
 
 
 def resolve_torch(wanted: str, local_ranks: int = 1) -> str:
-    """The torch device that the `device` setting means here. It creates no context on a GPU."""
+    """The torch device that the `device` setting means here. It creates no context on a card."""
     import torch
 
     kind, _, index = wanted.partition(":")
     if kind in ("auto", "gpu"):
         if torch.cuda.is_available():
             kind = "cuda"
-        elif torch.backends.mps.is_available() and local_ranks == 1:
+        elif local_ranks == 1 and mps_works():
             kind = "mps"
         elif kind == "auto":
             kind = "cpu"
@@ -182,9 +182,19 @@ def resolve_torch(wanted: str, local_ranks: int = 1) -> str:
                 "lower one of them, or check CUDA_VISIBLE_DEVICES"
             )
         return f"cuda:{index or 0}"
-    if kind == "cpu" or (kind == "mps" and torch.backends.mps.is_available() and local_ranks == 1):
+    if kind == "cpu" or (kind == "mps" and local_ranks == 1 and mps_works()):
         return kind
     raise Refusal(f"device={wanted}, but torch {torch.__version__} finds no such device here; use device=cpu or auto")
+
+
+def mps_works() -> bool:
+    """A virtual Mac, such as a hosted CI runner, says that MPS is available and then cannot allocate on it."""
+    import torch
+
+    try:
+        return torch.backends.mps.is_available() and torch.ones(1, device="mps").item() == 1
+    except RuntimeError:
+        return False
 
 
 def select_mlx(wanted: str) -> Mlx:

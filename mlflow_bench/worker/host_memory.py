@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import ctypes
+import functools
 import os
 import resource
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 # By a cgroup's controller, which only version 1 names: its limit, its use, and the prefix of totals in memory.stat.
 _CGROUPS = {
@@ -15,6 +18,8 @@ _CGROUPS = {
     "memory": ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
 }
 MIB = 2**20
+# macOS's `struct rusage_info_v4`, as 64-bit words: its flavor, its length, and where two of its fields are.
+_RUSAGE_V4, _RUSAGE_WORDS, _FOOTPRINT, _PEAK_FOOTPRINT = 4, 37, 9, 30
 
 
 def free_host_bytes() -> int:
@@ -49,7 +54,23 @@ def _room(folder: Path, limit: str, use: str, total: str) -> int:
 
 
 def lifetime_peak_mib() -> float:
-    return peak_mib(resource.getrusage(resource.RUSAGE_SELF))
+    return max(peak_mib(resource.getrusage(resource.RUSAGE_SELF)), footprint_bytes(os.getpid(), peak=True) / MIB)
+
+
+def footprint_bytes(pid: int, *, peak: bool = False) -> int:
+    """What macOS charges to a process, now or at its highest. 0 elsewhere, and for a process that is gone.
+
+    It has Metal's buffers, which the resident size lacks. It lacks mapped files, so callers take the larger of the two.
+    """
+    if (read := _proc_pid_rusage()) is None:
+        return 0
+    usage = (ctypes.c_uint64 * _RUSAGE_WORDS)()
+    return 0 if read(pid, _RUSAGE_V4, usage) else usage[_PEAK_FOOTPRINT if peak else _FOOTPRINT]
+
+
+@functools.cache
+def _proc_pid_rusage() -> Any:
+    return getattr(ctypes.CDLL(None), "proc_pid_rusage", None)
 
 
 def peak_mib(usage: resource.struct_rusage) -> float:

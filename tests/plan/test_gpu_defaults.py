@@ -17,6 +17,7 @@ cuda = Has(
     get_device_properties=lambda device: Has(total_memory=int(os.environ["STAND_IN_GIB"]) * 2**30),
 )
 backends = Has(mps=Has(is_available=lambda: kind == "mps"))
+ones = lambda size, device: Has(item=lambda: 1)
 __version__ = "0"
 """
 MLX = """

@@ -7,6 +7,7 @@ import sys
 from importlib import import_module
 from importlib.util import find_spec
 
+from mlflow_bench.probes import host
 from mlflow_bench.probes.cards.card import Unavailable
 from mlflow_bench.probes.energy.source import Rails, Source
 from mlflow_bench.probes.isolation import Isolated
@@ -39,8 +40,8 @@ def open_source() -> Source:
         rails = list(report.call("rails_j"))
     except Unavailable as error:
         raise Unavailable(f"macOS gave no energy report, as is usual in a virtual machine ({error})") from None
-    if not {"cpu", "gpu"} <= set(rails):
-        raise Unavailable("this chip's CPU or GPU energy is not reported; try a newer zeus-apple-silicon")
+    if "gpu" not in rails:
+        raise Unavailable("this chip's GPU energy is not reported; try a newer zeus-apple-silicon")
 
     def read_rails_j() -> dict[str, float]:
         found = report.call("rails_j")
@@ -50,4 +51,9 @@ def open_source() -> Source:
 
     # A GPU that is not in use is switched off, and then its counters stand still.
     parts = Rails(read_rails_j, may_rest=frozenset({"gpu", "gpu_sram"}), of_the_gpu=frozenset({"gpu"}))
-    return Source("apple", "+".join(rails), lambda: sum(read_rails_j().values()), _MAX_W, rails=parts)
+    source = Source("apple", "+".join(rails), lambda: sum(read_rails_j().values()), _MAX_W, rails=parts)
+    if "cpu" not in rails:
+        return source.gpu_alone("this chip's CPU energy is not reported; try a newer zeus-apple-silicon")
+    if "Ultra" in host.cpu_name():
+        return source.gpu_alone("zeus-apple-silicon reports the CPU energy of only one of an Ultra chip's two dies")
+    return source

@@ -80,20 +80,25 @@ class Sensors:
                 trace.sample(time.monotonic)
         end_s = time.monotonic()
         for trace in traces:
+            trace.leave_out_frozen()
+            self._sources[trace.source.name] = trace.source
             self._shortest_window_s[trace.source] = trace.shortest_window_s() or 0.0
             with suppress(Unavailable):
                 self._idle_w[trace.source.name] = trace.power_w(start_s, end_s, lag_s=0)
 
     def meter(self, accelerators: Sequence[Mapping[str, str]], *, remote: bool = False) -> Meter:
         """A meter for a trial on these accelerators; with none, it is on the CPU. `remote` work may be anywhere."""
+        on_gpu = any(identity["kind"] == "apple" for identity in accelerators)
         try:
             if remote and not self._named:
                 raise Unavailable("the work is done by a server that was running already; if it is here, name sensors")
             selection = self._select(accelerators)
+            for source in selection.counted:
+                if source.without_cpu and not on_gpu:
+                    raise Unavailable(source.without_cpu)
         except Unavailable as error:
             selection = Selection(reason=str(error))
         window_s = max((self._shortest_window_s.get(source, 0.0) for source in selection.counted), default=0.0)
-        on_gpu = any(identity["kind"] == "apple" for identity in accelerators)
         return Meter(replace(selection, on_gpu=on_gpu, shortest_window_s=window_s), self._idle_w)
 
     def _open(self, family: str) -> None:
@@ -156,5 +161,7 @@ class Sensors:
 
 
 def _describe(source: Source) -> str:
+    if source.without_cpu:
+        return f"the GPU alone, since {source.without_cpu}"
     covered = (attempt(source.card.name) or "one GPU") if source.card else "the whole host"
     return f"{covered}, {source.method}"

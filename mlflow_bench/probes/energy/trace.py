@@ -54,7 +54,18 @@ class Trace:
         if not self.source.rails or self.failure:
             return 0.0
         periods_s = [update_period_s(readings) for rail, readings in self.readings.items() if not self._may_rest(rail)]
-        return _PERIODS_PER_WINDOW * max(filter(None, periods_s)) if periods_s and all(periods_s) else None
+        if not self.readings or not all(periods_s):
+            return None
+        return _PERIODS_PER_WINDOW * max(filter(None, periods_s), default=0.0)
+
+    def leave_out_frozen(self) -> None:
+        """On macOS 27 the CPU's counter is often frozen while the GPU's works. Go on with the GPU's alone."""
+        if not self.source.rails or self.failure:
+            return
+        still = [rail for rail, readings in self.readings.items() if readings[0][1] == readings[-1][1]]
+        if frozen := [rail for rail in still if not self._may_rest(rail)]:
+            self.source = self.source.gpu_alone(self._too_few(frozen[0], self.readings[frozen[0]]))
+            self.readings = {rail: readings for rail, readings in self.readings.items() if self._may_rest(rail)}
 
     def _may_rest(self, rail: str) -> bool:
         rails = self.source.rails

@@ -6,6 +6,7 @@ import statistics
 import time
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -40,7 +41,7 @@ def make_loss(model: nn.Module, config: Config, sample: mx.array) -> tuple[Loss,
     return lambda batch: head_loss(split.hidden(batch[:, :-1]), split.head(), batch[:, 1:]), effective
 
 
-def _cce_sizes(config: Config, head: Head, hidden_size: int) -> dict[str, int]:
+def _cce_sizes(config: Config, head: Head, hidden_size: int) -> dict[str, Any]:
     """On a GPU, `chunk_size` is the width of a tile that has as many logits as a block."""
     tokens = config.batch_size * config.seq_len
     if mx.default_device().type == mx.gpu:

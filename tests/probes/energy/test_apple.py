@@ -82,11 +82,33 @@ def test_quick_rails_cost_no_more_time(mac, monkeypatch):
     assert chip.now_s - start_s < 1.5 + 5 + 0.2
 
 
-@pytest.mark.parametrize(("field", "rail"), [("cpu_total_mj", "cpu"), ("dram_mj", "dram"), ("gpu_mj", "gpu")])
-def test_a_frozen_rail_gives_no_figure(mac, field, rail):
+@pytest.mark.parametrize(
+    ("stuck", "chip_name", "reason"),
+    [
+        ({"cpu_total_mj": 123_456}, "Apple M5", "the cpu rail of apple is frozen"),
+        ({"dram_mj": 123_456}, "Apple M5", "the dram rail of apple is frozen"),
+        ({"cpu_total_mj": None}, "Apple M9", "CPU energy is not reported"),
+        ({}, "Apple M3 Ultra", "only one of an Ultra chip's two dies"),
+    ],
+)
+def test_without_a_sound_cpu_counter_only_the_gpu_is_counted(mac, monkeypatch, stuck, chip_name, reason):
+    monkeypatch.setattr(apple.host, "cpu_name", lambda: chip_name)
+    summaries = []
+    for accelerators in (GPU, []):
+        chip = mac()
+        chip.stuck = stuck
+        summaries.append(chip.trial(accelerators))
+    on_gpu, on_cpu = summaries
+    assert on_gpu.metrics["power_w"] == pytest.approx(stand_in.BUSY_W["gpu_mj"], rel=0.02)
+    assert on_gpu.source == "apple gpu (the GPU alone)"
+    assert on_cpu.metrics == {} and reason in on_cpu.reason
+
+
+@pytest.mark.parametrize(("field", "rail", "idle"), [("cpu_total_mj", "cpu", False), ("gpu_mj", "gpu", True)])
+def test_a_rail_that_freezes_in_a_trial_gives_no_figure(mac, field, rail, idle):
     chip = mac()
     chip.stuck = {field: 123_456}
-    summary = chip.trial(GPU, window_s=10)
+    summary = chip.trial(GPU, window_s=10, idle=idle)
     assert summary.metrics == {}
     assert f"the {rail} rail of apple is frozen" in summary.reason
 

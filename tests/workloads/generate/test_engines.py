@@ -10,6 +10,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from mlflow_bench import Refusal, Variant
+from mlflow_bench.worker.devices import mps_works
 from mlflow_bench.workloads.generate import timing
 from mlflow_bench.workloads.generate.config import Config
 from mlflow_bench.workloads.generate.engines import Sampling
@@ -248,7 +249,7 @@ def test_mlx_on_a_cpu_is_not_set_against_a_gpu_unless_it_was_named(tmp_path, mod
 
 
 @pytest.mark.gpu
-@pytest.mark.skipif(not (torch.cuda.is_available() or torch.backends.mps.is_available()), reason="needs a GPU")
+@pytest.mark.skipif(not (torch.cuda.is_available() or mps_works()), reason="needs a GPU")
 @pytest.mark.parametrize("compile", [False, True])
 def test_transformers_on_a_gpu(tmp_path, model, compile):
     options = CPU | {"device": "gpu", "dtype": "float32", "compile": compile, "warmup": 2}

@@ -63,7 +63,7 @@ def test_missing_gated_and_unreachable_are_told_apart(tmp_path):
 def test_a_folder_has_a_digest_that_follows_its_files(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps({"model_type": "llama"}), encoding="utf-8-sig")
     assert fetch_model(str(tmp_path), weights=False).config == {"model_type": "llama"}
-    with pytest.raises(Refusal, match="has no model.safetensors"):
+    with pytest.raises(Refusal, match=r"has no model\.safetensors"):
         fetch_model(str(tmp_path))
     (tmp_path / "model.safetensors").write_bytes(b"one")
     first = fetch_model(str(tmp_path))
