@@ -16,19 +16,24 @@ class Generation:
     """Attributes:
     tokens: The new tokens of each sequence.
     arrivals_ms: When each position arrived, counted from the request.
+    padded: Whether the engine padded the prompts to the longest.
     """
 
     prompts: Batch
     tokens: Batch
     arrivals_ms: list[float]
+    padded: bool
 
     def log(self, step: Step) -> None:
         sequences, gaps_ms = len(self.tokens), [later - earlier for earlier, later in pairwise(self.arrivals_ms)]
+        lengths = [len(prompt) for prompt in self.prompts]
         step.record_stage("prefill", self.arrivals_ms[0])
         step.log(
             ttft_ms=self.arrivals_ms[0],
-            prefill_tokens=sum(map(len, self.prompts)),
+            prefill_tokens=sum(lengths),
             tokens=sum(map(len, self.tokens)),
+            samples=sequences,
+            padding_percent=100 * (1 - sum(lengths) / (sequences * max(lengths))) if self.padded else 0,
         )
         # The first token comes out of the prefill, so one token alone has no decoding to report.
         if gaps_ms:
@@ -54,4 +59,4 @@ def run(engine: Engine, prompts: Batch, new_tokens: int, sampling: Sampling) -> 
             "be compared; see its output for the cause, or lower new_tokens"
         )
     tokens = [list(sequence) for sequence in zip(*positions, strict=True)]
-    return Generation(prompts, tokens, [(arrival_ns - start_ns) / 1e6 for arrival_ns in arrivals_ns])
+    return Generation(prompts, tokens, [(arrival_ns - start_ns) / 1e6 for arrival_ns in arrivals_ns], engine.pads)

@@ -64,7 +64,8 @@ def pretrain(config: Config, trial: Trial) -> None:
         training.optimizer.zero_grad()
 
     tokens = batch.numel()
-    work = {"tokens": tokens}
+    # The rows are packed, so every token is real.
+    work = {"tokens": tokens, "samples": config.grad_accum * config.batch_size, "padding_percent": 0}
     if config.stages:
         work |= {"forward_tokens": tokens, "backward_tokens": tokens, "optimizer_tokens": tokens}
     if prepared.flops_per_token:

@@ -103,8 +103,8 @@ def real_batches(args: Namespace, model: Any, *, served_as: str) -> Iterator[Ite
             loader._iterator._shutdown_workers()
 
 
-def count_tokens(batch: Batch) -> int:
-    """The batch's tokens, less padding. A degraded batch trains at full speed, so it must never be timed."""
+def count_work(batch: Batch) -> dict[str, float]:
+    """The batch's real tokens and documents. A degraded batch trains at full speed, so it must never be timed."""
     from speculators.train.recovery import RECOVERY_METADATA_KEY
 
     if batch["error_records"]:
@@ -114,10 +114,13 @@ def count_tokens(batch: Batch) -> int:
             f"({cause or 'their hidden states are missing, or were made from other token ids'}); "
             "repair the dataset or its server, since such a step says nothing about training"
         )
-    tokens = int((batch["document_ids"] != -1).sum())
+    documents = batch["document_ids"]
+    real = documents[documents != -1]
+    tokens = real.numel()
     if not tokens or not batch["loss_mask"].any():
         raise Refusal(
             f"a batch has {tokens} tokens and none that counts in the loss; "
             "remove rows with an empty loss_mask, or raise total_seq_len if it cuts off their answers"
         )
-    return tokens
+    padding_percent = 100 * (1 - tokens / documents.numel())
+    return {"tokens": tokens, "samples": real.unique().numel(), "padding_percent": padding_percent}

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from mlflow_bench import Step, Trial
-from mlflow_bench.workloads.speculator.batches import Batch, count_tokens
+from mlflow_bench.workloads.speculator.batches import Batch, count_work
 
 
 class TimedLoader:
@@ -33,7 +33,7 @@ class TimedLoader:
             batch = next(self._batches)
             self._loader_ms = (time.perf_counter() - start_s) * 1000
             with step.untimed():
-                step.log(tokens=count_tokens(batch))
+                step.log(count_work(batch))
             yield batch
 
     @contextmanager

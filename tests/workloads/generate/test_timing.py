@@ -2,6 +2,7 @@
 
 from contextlib import nullcontext
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 
@@ -26,6 +27,8 @@ def clock(monkeypatch):
 
 
 class Delayed:
+    pads = True
+
     def __init__(self, clock, gaps_ms):
         self.clock, self.gaps_ms = clock, gaps_ms
 
@@ -53,14 +56,24 @@ def test_times_are_those_of_the_engine(clock, monkeypatch, tmp_path, model, batc
             "prefill_tokens": 10 * batch_size,
             "decode_tokens": 4 * batch_size,
             "tokens": 5 * batch_size,
+            "samples": batch_size,
+            "padding_percent": 0,
         }
         assert step["stages"] == {"prefill": 300, "decode": 160}
         assert step["samples"] == {"token_gap_ms": [10, 20, 30, 100]}
 
 
+@pytest.mark.parametrize(("pads", "percent"), [(True, 37.5), (False, 0)])
+def test_padding_is_no_work(clock, pads, percent):
+    engine, step = Delayed(clock, []), Mock()
+    engine.pads = pads
+    timing.run(engine, [[1] * 8, [1] * 2], 1, GREEDY).log(step)
+    step.log.assert_called_once_with(ttft_ms=300, prefill_tokens=10, tokens=2, samples=2, padding_percent=percent)
+
+
 def test_one_token_has_no_time_per_token(clock, monkeypatch, tmp_path, model):
     step = measure(monkeypatch, tmp_path, model, Delayed(clock, []), new_tokens=1).steps[0]
-    assert step["values"] == {"ttft_ms": 300, "prefill_tokens": 10, "tokens": 1}
+    assert step["values"] == {"ttft_ms": 300, "prefill_tokens": 10, "tokens": 1, "samples": 1, "padding_percent": 0}
     assert step["stages"] == {"prefill": 300}
 
 

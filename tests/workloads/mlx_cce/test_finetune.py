@@ -51,6 +51,7 @@ def test_what_took_effect_is_logged(run):
     assert ("OpenBLAS" if sys.platform == "linux" else "Accelerate") in params["mlx_blas"]
     assert metrics["trainable_parameters"] == 2 * 8 * (2 * (64 + 64) + 2 * (64 + 32) + 3 * (64 + 128))
     assert metrics["tokens_per_s"] == pytest.approx(4 * 128 / metrics["step_ms"] * 1000)
+    assert metrics["samples_per_s"] == pytest.approx(4 / metrics["step_ms"] * 1000)
 
 
 def test_the_step_is_compiled_once(run):

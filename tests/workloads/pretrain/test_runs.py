@@ -57,6 +57,8 @@ def test_work_is_counted_over_all_ranks(ranks, name):
     metrics, devices = ranks.metrics(name), 1 if name == "one" else 2
     assert metrics["parameters"] == metrics["trainable_parameters"] == PARAMETERS
     assert metrics["tokens_per_s"] * metrics["step_ms"] / 1000 == pytest.approx(128, rel=1e-3)
+    assert metrics["samples_per_s"] == pytest.approx(metrics["tokens_per_s"] / 16)
+    assert metrics["padding_percent"] == 0
     flops = 128 * (6 * PARAMETERS + 12 * 2 * 4 * 16 * 16)
     assert metrics["mfu"] == pytest.approx(flops / (metrics["step_ms"] / 1000) / (devices * 0.5e12), rel=1e-3)
     for stage in STAGES:

@@ -51,6 +51,7 @@ def test_every_type_trains_on_real_data(prepared, verifier, mtp_verifier, kind):
 
     # The eagles' shift drops a document's first token.
     assert run.values("tokens") == [31 if "eagle" in kind else 32] * 2
+    assert run.values("padding_percent") == [100 / 32 if "eagle" in kind else 0] * 2
     assert all(0 < loss < math.inf for loss in run.values("loss"))
     assert run.params["synthetic"] is False
 

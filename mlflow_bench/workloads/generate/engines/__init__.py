@@ -46,6 +46,10 @@ GREEDY = Sampling(0.0)
 
 
 class Engine(Protocol):
+    """`pads` is whether it pads prompts of unlike lengths, and so prefills more positions than there are tokens."""
+
+    pads: bool
+
     def generate(self, prompts: Batch, new_tokens: int, sampling: Sampling, arrived: Arrived) -> None:
         """Make exactly `new_tokens` tokens per prompt, from an empty cache. The end token is a token like any other.
 

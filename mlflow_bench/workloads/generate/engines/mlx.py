@@ -125,7 +125,7 @@ class MlxEngine:
     """
 
     def __init__(self, network: Any, *, queue_ahead: bool, pads: bool = True) -> None:
-        self._pads = pads
+        self.pads = pads
         self._network = network
         self._queue_ahead = queue_ahead
 
@@ -133,7 +133,7 @@ class MlxEngine:
         import mlx.core as mx
 
         rows = [prompt[:-1] for prompt in prompts]
-        if self._pads or len(set(map(len, rows))) == 1:
+        if self.pads or len(set(map(len, rows))) == 1:
             cache = _prefill(self._network, rows)
         else:
             alone = [_prefill(self._network, [row]) for row in rows]

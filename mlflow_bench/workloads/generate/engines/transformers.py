@@ -69,6 +69,8 @@ def start(config: Config, trial: Trial, model: ModelFiles) -> Iterator[Transform
 
 
 class TransformersEngine:
+    pads = True
+
     def __init__(self, network: Any, *, static_cache: bool = False, compile: bool = False) -> None:
         from transformers import CompileConfig, GenerationConfig
 

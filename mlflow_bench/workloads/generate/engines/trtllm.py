@@ -104,6 +104,8 @@ def start(config: Config, trial: Trial, model: ModelFiles) -> Iterator[TrtllmEng
 
 
 class TrtllmEngine:
+    pads = False
+
     def __init__(self, llm: Any, seed: int) -> None:
         self._llm = llm
         self._seed = seed
