@@ -71,10 +71,9 @@ def _chosen(only: str | None) -> list[str]:
 
 
 def _verify(checks: list[str], device: str, output: Path | None) -> int:
-    from mlflow_bench.verify import proof
-    from mlflow_bench.verify.checks import verify
+    from mlflow_bench.verify.checks import as_json, as_markdown, summary, verify
 
-    renderers = {".md": proof.as_markdown, ".json": proof.as_json}
+    renderers = {".md": as_markdown, ".json": as_json}
     if output:
         if output.suffix.lower() not in renderers:
             raise Refusal(f"cannot tell the format of {output}; end its name in .md or .json")
@@ -86,7 +85,7 @@ def _verify(checks: list[str], device: str, output: Path | None) -> int:
         indent = len(word) + _NAME_WIDTH + 4
         detail = f"\n{' ' * indent}".join(textwrap.wrap(redact(finding.detail), 120 - indent))
         click.echo(f"{click.style(word, fg=colour)}  {finding.name:<{_NAME_WIDTH}}  {detail}")
-    click.echo(f"\n{proof.summary(findings)}, in {time.monotonic() - start_s:.0f} s.")
+    click.echo(f"\n{summary(findings)}, in {time.monotonic() - start_s:.0f} s.")
     if output:
         write_text(output, renderers[output.suffix.lower()](findings))
     return Exit.TRIAL_FAILED if any(each.status == "failed" for each in findings) else Exit.DONE

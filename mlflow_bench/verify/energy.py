@@ -9,8 +9,7 @@ from statistics import fmean, median
 
 from mlflow_bench.probes.energy.sensors import open_sensors
 from mlflow_bench.probes.energy.source import Source
-from mlflow_bench.verify.finding import Finding, judged
-from mlflow_bench.verify.runs import Runs, Skipped
+from mlflow_bench.verify.runs import Finding, Runs, Skipped, judged
 
 _POLL_S = 0.01
 _POWER_LIMIT = 0.05

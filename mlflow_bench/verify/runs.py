@@ -1,4 +1,4 @@
-"""Running the real command for a check, in a scratch folder and within one time limit."""
+"""Running the real command for a check, in a scratch folder and within one time limit, and what the check found."""
 
 import os
 import subprocess
@@ -8,17 +8,32 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Literal
 
 from mlflow_bench.programs import describe_status, last_lines
 from mlflow_bench.results.model import Result
-from mlflow_bench.verify.finding import Finding
 
+Status = Literal["passed", "failed", "skipped"]
 LIMIT_S = 180
 # Starting the command, ending a benchmark that is cut off, and the report take the rest.
 _USABLE_S = LIMIT_S - 12
 _STOP_S = 8
 _HANG_S = 100
 _LOADS = Path(__file__).parents[1] / "workloads" / "known" / "loads.py"
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One line of the proof. `figures` are the numbers behind `detail`."""
+
+    name: str
+    status: Status
+    detail: str
+    figures: dict[str, float] = field(default_factory=dict)
+
+
+def judged(name: str, holds: bool, detail: str, **figures: float) -> Finding:
+    return Finding(name, "passed" if holds else "failed", detail, figures)
 
 
 class Failed(Exception):

@@ -7,7 +7,7 @@ import time
 
 import pytest
 
-from mlflow_bench.verify import accuracy, energy, noise
+from mlflow_bench.verify import accuracy, energy
 from mlflow_bench.verify import runs as runs_module
 from mlflow_bench.verify.runs import Runs, attempt
 from tests.probes.conftest import nvml, nvml_library  # noqa: F401
@@ -111,13 +111,13 @@ def test_with_no_sensor_energy_is_skipped_with_the_reason(check, nvml):  # noqa:
 
 
 def test_probes_that_slow_the_measured_steps_fail(check):
-    [found] = check(noise.check_probes, "none", planted=SLEEPING + slower_where("step.measured"))
+    [found] = check(accuracy.check_probes, "none", planted=SLEEPING + slower_where("step.measured"))
     assert found.status == "failed" and found.figures["low"] > 1.05
 
 
 @pytest.mark.parametrize("schedule", ["sequential", "lockstep"])
 def test_a_schedule_that_favours_a_variant_fails(check, schedule):
-    [found] = check(noise.check_noise, schedule, planted=SLEEPING + slower_where('trial.variant == "second"'))
+    [found] = check(accuracy.check_noise, schedule, planted=SLEEPING + slower_where('trial.variant == "second"'))
     assert found.status == "failed" and "a difference where there is none" in found.detail
 
 
@@ -128,5 +128,5 @@ def test_a_trial_that_breaks_fails_with_its_reason(check):
 
 def test_a_check_that_outlasts_the_limit_is_cut_off_and_skipped(tmp_path):
     late = Runs(tmp_path, deadline_s=time.monotonic() + 1.5)
-    [found] = attempt(noise.check_probes, late, "it", "python", "none")
+    [found] = attempt(accuracy.check_probes, late, "it", "python", "none")
     assert found.status == "skipped" and "3 minutes ran out" in found.detail

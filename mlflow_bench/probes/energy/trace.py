@@ -1,19 +1,25 @@
-"""One source's readings, and its mean power over a stretch of them."""
+"""One source's readings, which are (seconds, value) pairs in time order, and its mean power over a stretch of them."""
 
 from __future__ import annotations
 
 import math
 from bisect import bisect_left
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
+from statistics import median
 
 from mlflow_bench.probes.cards.card import Unavailable
-from mlflow_bench.probes.energy.attribution import Readings, counter_rate, gauge_mean, resting_rate, update_period_s
 from mlflow_bench.probes.energy.source import Source
 
 # Up to a period is lost at each end of a window, and what remains must be more than half of it.
 _PERIODS_PER_WINDOW = 4.5
 _WHOLE = ""
+Readings = Sequence[tuple[float, float]]
+
+# A figure must rest on this much of its window, and on several updates of a 100 ms counter.
+_MIN_SHARE = 0.5
+_MIN_SPAN_S = 0.45
 
 
 @dataclass
@@ -88,3 +94,47 @@ class Trace:
         if rail and len(readings) > 2 and readings[0][1] == readings[-1][1]:
             return f"{name} is frozen: it stood still for {readings[-1][0] - readings[0][0]:.0f} s"
         return f"{name} gave too few new readings in the window; raise energy_window"
+
+
+def counter_rate(readings: Readings, start_s: float, end_s: float) -> float | None:
+    """A counter's rise per second, between its first and last update inside the window.
+
+    The value at a window's boundary is stale by up to one period. Just after an update it is not,
+    and what accrued between two updates inside the window is the window's own.
+    """
+    updates = _updates([reading for reading in readings if start_s <= reading[0] <= end_s])
+    return _slope(updates) if _covers(updates, end_s - start_s) else None
+
+
+def resting_rate(readings: Readings, start_s: float, end_s: float) -> float | None:
+    """The same for a counter that stands still while its part is off: its rise from end to end, which may be 0."""
+    inside = [reading for reading in readings if start_s <= reading[0] <= end_s]
+    return _slope(inside) if _covers(inside, end_s - start_s) else None
+
+
+def update_period_s(readings: Readings) -> float | None:
+    """The usual time between a counter's updates. None until there have been three."""
+    updates = _updates(readings)
+    return median(now[0] - before[0] for before, now in pairwise(updates)) if len(updates) > 2 else None
+
+
+def gauge_mean(readings: Readings, start_s: float, end_s: float, lag_s: float = 0.0) -> float | None:
+    """A level's mean over time. Readings in the first `lag_s` still show what ran before, and are left out."""
+    inside = [reading for reading in readings if start_s + lag_s <= reading[0] <= end_s]
+    if not _covers(inside, end_s - start_s - lag_s):
+        return None
+    area = sum((now_s - before_s) * (now + before) / 2 for (before_s, before), (now_s, now) in pairwise(inside))
+    return area / (inside[-1][0] - inside[0][0])
+
+
+def _updates(readings: Readings) -> Readings:
+    return [now for before, now in pairwise(readings) if now[1] != before[1]]
+
+
+def _slope(readings: Readings) -> float:
+    (first_s, first), (last_s, last) = readings[0], readings[-1]
+    return (last - first) / (last_s - first_s)
+
+
+def _covers(readings: Readings, length_s: float) -> bool:
+    return len(readings) > 2 and readings[-1][0] - readings[0][0] >= max(_MIN_SPAN_S, _MIN_SHARE * length_s)

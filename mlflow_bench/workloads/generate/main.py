@@ -7,8 +7,8 @@ from dataclasses import asdict
 from typing import Any
 
 from mlflow_bench import Case, Metric, Refusal, Trial, workload
-from mlflow_bench.workloads.generate import checkpoint, engines, flags, quality, timing
-from mlflow_bench.workloads.generate.config import GPU_DEFAULTS, Config
+from mlflow_bench.workloads.generate import checkpoint, engines, quality, timing
+from mlflow_bench.workloads.generate.config import ALIASES, GPU_DEFAULTS, Config, translate
 from mlflow_bench.workloads.generate.engines import GREEDY, Sampling
 from mlflow_bench.workloads.generate.prompts import Prompts, check_fit, tokenize_once
 from mlflow_bench.workloads.shared.models import TRANSFORMERS_MODULES, ModelFiles, fetch_model
@@ -61,8 +61,8 @@ def prepare(case: Case[Config]) -> None:
     requires=["transformers"],
     install="pip install 'mlflow-bench[generate]'",
     preload=lambda config: TRANSFORMERS_MODULES if config.engine == "transformers" else (),
-    aliases=flags.ALIASES,
-    translate=flags.translate,
+    aliases=ALIASES,
+    translate=translate,
     metrics={
         "ttft_ms": Metric(headline=True),
         "tpot_ms": Metric(headline=True),

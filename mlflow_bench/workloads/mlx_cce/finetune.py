@@ -46,8 +46,7 @@ def prepare(case: Case[Config]) -> None:
         paths[variant] = files.path, text.path
 
     import_mlx_lm()
-    from mlflow_bench.workloads.mlx_cce.preflight import preflight
-    from mlflow_bench.workloads.mlx_cce.training import has_fast_kernel
+    from mlflow_bench.workloads.mlx_cce.training import has_fast_kernel, preflight
 
     for variant, (model_path, tokens_path) in paths.items():
         if variant.config.loss != "fast_cce" or has_fast_kernel():

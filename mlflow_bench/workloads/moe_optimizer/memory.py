@@ -1,6 +1,9 @@
-"""Refusing a case that cannot fit in memory, before any trial starts."""
+"""Refusing a case that cannot fit in memory, and keeping freed memory in the process."""
 
 from __future__ import annotations
+
+import ctypes
+import platform
 
 from mlflow_bench import Case, Refusal, free_host_bytes
 from mlflow_bench.workloads.moe_optimizer.config import Config
@@ -10,6 +13,8 @@ GIB = 2**30
 PROCESS_BYTES = GIB // 3
 # The objects behind one matrix: its views, gradient and state. It counts when matrices are tiny and many.
 MATRIX_BYTES = 3_000
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_MAX = -4
 
 
 def tensor_bytes(config: Config) -> int:
@@ -45,3 +50,18 @@ def refuse_what_cannot_fit(case: Case[Config]) -> None:
 def _require(what: str, needed: int, free: int, memory: str, fix: str) -> None:
     if needed > free:
         raise Refusal(f"{what} needs about {needed / GIB:,.1f} GiB of {memory}, and {free / GIB:,.1f} is free; {fix}")
+
+
+def keep_freed_memory(wanted: bool | None, on_cpu: bool) -> bool:
+    """Keep freed memory, and return whether that is in effect. None asks for it wherever it applies.
+
+    glibc hands AdamW's large temporaries back to the kernel or not, depending on what else is on the heap. When it
+    does, each step pays for their page faults, which can outweigh the layout. A GPU's allocator keeps them too.
+    """
+    applies = on_cpu and platform.libc_ver()[0] == "glibc"
+    if wanted is False or (wanted is None and not applies):
+        return False
+    libc = ctypes.CDLL(None)
+    if applies and libc.mallopt(_M_MMAP_MAX, 0) and libc.mallopt(_M_TRIM_THRESHOLD, -1):
+        return True
+    raise Refusal("keep_freed_memory needs the CPU and glibc's malloc; set it to false")

@@ -1,4 +1,4 @@
-"""What a device can do, and the precision that follows."""
+"""What a device can do, and the precision and the attention that follow."""
 
 from __future__ import annotations
 
@@ -20,6 +20,16 @@ _PEAK_TFLOPS = {
     r"L40S": 362,
     r"GeForce RTX 4090": 165,
     r"Instinct MI300X( OAM)?": 1307,
+}
+_MODEL_FLAGS = {
+    "sdpa": "_supports_sdpa",
+    "flex_attention": "_supports_flex_attn",
+    "flash_attention_2": "_supports_flash_attn",
+    "flash_attention_3": "_supports_flash_attn",
+}
+_INSTALL = {
+    "flash_attention_2": "pip install flash-attn --no-build-isolation",
+    "flash_attention_3": "build it from the hopper folder of the flash-attention repository",
 }
 
 
@@ -82,3 +92,38 @@ def configure(config: Config, device: Any) -> dict[str, object]:
     variables = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF")
     allocator = [torch.cuda.get_allocator_backend(), *filter(None, map(os.environ.get, variables))]
     return {"tf32": torch.backends.cuda.matmul.allow_tf32, "allocator": ",".join(allocator)}
+
+
+def choose_attention(wanted: str, model: Any, hardware: Hardware, compute_dtype: str) -> str:
+    if wanted != "auto":
+        if problem := _problem(wanted, model, hardware, compute_dtype):
+            raise Refusal(f"attention={wanted} cannot run here: {problem}")
+        return wanted
+    # Version 3 runs on Ampere too, but is only the faster one on Hopper.
+    best_first = ["flash_attention_3"] * (hardware.major == 9) + ["flash_attention_2", "sdpa", "eager"]
+    return next(name for name in best_first if not _problem(name, model, hardware, compute_dtype))
+
+
+def is_installed(name: str) -> bool:
+    from transformers import utils
+
+    return getattr(utils, f"is_flash_attn_{name[-1]}_available")()
+
+
+def _problem(name: str, model: Any, hardware: Hardware, compute_dtype: str) -> str | None:
+    if name == "eager":
+        return None
+    if name == "flex_attention" and not hardware.is_card:
+        return f"torch has no backward pass for it on the {hardware.name}; use sdpa or eager"
+    unsupported = not getattr(model, _MODEL_FLAGS[name], False)
+    if name in _INSTALL:
+        if name == "flash_attention_2" and not hardware.has_bfloat16_units:
+            return f"it needs an NVIDIA GPU (Ampere or newer) or an AMD one, and this is the {hardware.name}; use sdpa"
+        if name == "flash_attention_3" and hardware.major not in (8, 9):
+            return f"it needs an NVIDIA GPU (Ampere to Hopper), and this is the {hardware.name}; use sdpa"
+        if compute_dtype == "float32":
+            return "it has no float32 kernels; use dtype=bfloat16 or autocast=bfloat16"
+        if not is_installed(name):
+            return f"its package is not installed; {_INSTALL[name]}"
+        unsupported |= name not in (getattr(model, "_compatible_flash_implementations", None) or [name])
+    return f"{type(model).__name__} does not support it; use attention=auto" if unsupported else None

@@ -5,16 +5,12 @@ from __future__ import annotations
 from functools import partial
 
 from mlflow_bench import Trial, workload
-from mlflow_bench.workloads.pretrain.batches import Batches
-from mlflow_bench.workloads.pretrain.compilation import compile_now, graph_count
 from mlflow_bench.workloads.pretrain.config import ALIASES, GPU_DEFAULTS, Config, Prepared, translate
 from mlflow_bench.workloads.pretrain.fused_loss import fuse_loss
 from mlflow_bench.workloads.pretrain.hardware import configure
-from mlflow_bench.workloads.pretrain.lora import add_adapters
-from mlflow_bench.workloads.pretrain.model import load
-from mlflow_bench.workloads.pretrain.parallel import place
+from mlflow_bench.workloads.pretrain.model import add_adapters, load, place
 from mlflow_bench.workloads.pretrain.prepare import prepare
-from mlflow_bench.workloads.pretrain.training import Training, no_stage
+from mlflow_bench.workloads.pretrain.training import Batches, Training, compile_now, graph_count, no_stage
 from mlflow_bench.workloads.shared.models import TRANSFORMERS_MODULES
 from mlflow_bench.workloads.shared.precision import LOW_PRECISION_TOLERANCE
 

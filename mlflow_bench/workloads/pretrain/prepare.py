@@ -8,14 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from mlflow_bench import Case, Refusal, Variant
-from mlflow_bench.workloads.pretrain.attention import choose_attention
 from mlflow_bench.workloads.pretrain.config import BUILT_IN_TEXT, SYNTHETIC, Config, Prepared
 from mlflow_bench.workloads.pretrain.flops import flops_per_token
-from mlflow_bench.workloads.pretrain.hardware import Hardware, choose_dtype, look_at
-from mlflow_bench.workloads.pretrain.kernels import check_loss, choose_chunk_size
-from mlflow_bench.workloads.pretrain.lora import add_adapters
-from mlflow_bench.workloads.pretrain.model import layers, skeleton, text_parameters
-from mlflow_bench.workloads.pretrain.parallel import choose_parallel
+from mlflow_bench.workloads.pretrain.fused_loss import check_loss, choose_chunk_size
+from mlflow_bench.workloads.pretrain.hardware import Hardware, choose_attention, choose_dtype, look_at
+from mlflow_bench.workloads.pretrain.model import add_adapters, choose_parallel, layers, skeleton, text_parameters
 from mlflow_bench.workloads.shared.models import ModelFiles, fetch_model
 from mlflow_bench.workloads.shared.text import check_token_ids, pack_tokens
 

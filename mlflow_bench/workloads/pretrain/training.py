@@ -1,11 +1,13 @@
-"""The parts of a training step."""
+"""The parts of a training step: its batch, its passes, and compiling them outside the clock."""
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
+from mlflow_bench import Refusal, Trial
 from mlflow_bench.workloads.pretrain.config import Config
 
 Stage = Callable[[str], AbstractContextManager[object]]
@@ -76,3 +78,47 @@ class Training:
     def _loss(self, input_ids: Any) -> Any:
         with self._autocast:
             return self.model(input_ids=input_ids, labels=input_ids).loss
+
+
+class Batches:
+    """A step's global batch depends on its size alone, not on how ranks and accumulation divide it."""
+
+    def __init__(self, config: Config, *, tokens_path: str | None, vocab_size: int, seed: int, ranks: int) -> None:
+        import numpy as np
+
+        self._shape = (ranks, config.grad_accum, config.batch_size, config.seq_len)
+        self._text = np.load(tokens_path, mmap_mode="r").reshape(-1, *self._shape) if tokens_path else None
+        self._vocab_size = vocab_size
+        self._seed = seed
+
+    def get(self, index: int, rank: int) -> Any:
+        """Token ids of shape (grad_accum, batch_size, seq_len)."""
+        import numpy as np
+        import torch
+
+        if self._text is not None:
+            tokens = self._text[index]
+        else:
+            tokens = np.random.default_rng([abs(self._seed), index]).integers(self._vocab_size, size=self._shape)
+        return torch.from_numpy(tokens[rank].astype(np.int64))
+
+
+def graph_count() -> int:
+    """Graphs compiled in this process so far, whoever asked: flex_attention compiles by itself."""
+    from torch._dynamo.utils import counters
+
+    return counters["stats"]["unique_graphs"]
+
+
+def compile_now(trial: Trial, first_pass: Callable[[], object]) -> None:
+    """Run the pass that compiles. Its time with torch's disk cache warm is another quantity, under another key."""
+    from torch._dynamo.utils import counters
+
+    before, start_s = graph_count(), time.perf_counter()
+    first_pass()
+    elapsed_s = time.perf_counter() - start_s
+    if graph_count() == before:
+        raise Refusal("compile=true, but torch compiled nothing; unset TORCHDYNAMO_DISABLE and TORCH_COMPILE_DISABLE")
+    # Equal subgraphs hit the cache within one cold compile, so hits alone do not tell.
+    cached = counters["inductor"]["fxgraph_cache_hit"] and not counters["inductor"]["fxgraph_cache_miss"]
+    trial.record(**{"compile_cached_s" if cached else "compile_s": elapsed_s})

@@ -1,14 +1,16 @@
-"""Where a trial's batches come from: random numbers, or the library's own loader."""
+"""Where a trial's batches come from, and timing its steps through the loader of a loop that the library owns."""
 
 from __future__ import annotations
 
 import itertools
+import logging
+import time
 from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from mlflow_bench import Refusal
+from mlflow_bench import Refusal, Step, Trial
 
 Batch = dict[str, Any]
 
@@ -124,3 +126,56 @@ def count_work(batch: Batch) -> dict[str, float]:
         )
     padding_percent = 100 * (1 - tokens / documents.numel())
     return {"tokens": tokens, "samples": real.unique().numel(), "padding_percent": padding_percent}
+
+
+class TimedLoader:
+    """The Trainer's loader. A step begins when it asks for a batch, and ends when it logs its profile."""
+
+    batch_sampler = None
+
+    def __init__(self, trial: Trial, batches: Iterator[Batch]) -> None:
+        self._trial = trial
+        self._batches = batches
+        self._step: Step
+        self._loader_ms = 0.0
+
+    def __len__(self) -> int:
+        return self._trial.n_warmup + self._trial.n_steps
+
+    def __iter__(self) -> Iterator[Batch]:
+        while self._trial.more():
+            step = self._step = self._trial.begin_step()
+            start_s = time.perf_counter()
+            batch = next(self._batches)
+            self._loader_ms = (time.perf_counter() - start_s) * 1000
+            with step.untimed():
+                step.log(count_work(batch))
+            yield batch
+
+    @contextmanager
+    def listening(self) -> Iterator[None]:
+        """Take the Trainer's metric records, on every rank, and keep them from any other handler."""
+        logger = logging.getLogger("speculators.metrics")
+        level = logger.level
+        logger.setLevel(logging.INFO)
+        logger.addFilter(self._take)
+        try:
+            yield
+        finally:
+            logger.removeFilter(self._take)
+            logger.setLevel(level)
+
+    def _take(self, record: logging.LogRecord) -> bool:
+        if isinstance(record.msg, dict) and record.msg.get("profile"):
+            self._end_step(record.msg["profile"], record.msg["train"]["loss"])
+        return False
+
+    def _end_step(self, profile: dict[str, Any], loss: float) -> None:
+        step = self._step
+        # The library's queue time runs from the end of the last step, so it holds the wait for this trial's turn.
+        step.record_stage("fetch", self._loader_ms + profile["fetch_ms"] - profile["queue_ms"])
+        step.record_stage("forward", profile["fwd_ms"])
+        step.record_stage("backward", profile["bwd_ms"])
+        step.record_stage("optimizer", profile["opt_ms"])
+        step.log(loss=loss, h2d_ms=profile["h2d_ms"], clip_ms=profile["clip_ms"])
+        step.end()

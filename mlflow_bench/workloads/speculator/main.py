@@ -8,17 +8,16 @@ from mlflow_bench import Metric, Trial, workload
 from mlflow_bench.workloads.shared.models import TRANSFORMERS_MODULES
 from mlflow_bench.workloads.shared.precision import LOW_PRECISION_TOLERANCE
 from mlflow_bench.workloads.speculator.adapter import (
+    build_draft,
     library_placed,
     make_trainer,
     parallelism,
     start_torch,
     train_epoch,
 )
-from mlflow_bench.workloads.speculator.batches import real_batches, synthetic_batch, synthetic_batches
+from mlflow_bench.workloads.speculator.batches import TimedLoader, real_batches, synthetic_batch, synthetic_batches
 from mlflow_bench.workloads.speculator.config import GPU_DEFAULTS, Config, translate
-from mlflow_bench.workloads.speculator.draft import build_draft
 from mlflow_bench.workloads.speculator.prepare import prepare
-from mlflow_bench.workloads.speculator.timing import TimedLoader
 
 
 @workload(

@@ -9,12 +9,10 @@ from typing import Any
 
 from mlflow_bench import Case, Refusal, Variant
 from mlflow_bench.workloads.shared.models import fetch_model
-from mlflow_bench.workloads.speculator.adapter import TESTED_VERSION, choose_device
+from mlflow_bench.workloads.speculator.adapter import TESTED_VERSION, build_draft, choose_device
 from mlflow_bench.workloads.speculator.config import Config
 from mlflow_bench.workloads.speculator.dataset import check_dataset
-from mlflow_bench.workloads.speculator.draft import build_draft
-from mlflow_bench.workloads.speculator.effects import idle_flags, refuse_idle_flags
-from mlflow_bench.workloads.speculator.flags import Flags, resolve
+from mlflow_bench.workloads.speculator.flags import Flags, idle_flags, refuse_idle_flags, resolve
 from mlflow_bench.workloads.speculator.from_text import write_dataset
 
 _PATHS = ("data_path", "hidden_states_path", "token_freq_path", "d2t_path", "t2d_path")

@@ -6,9 +6,9 @@ from statistics import fmean, stdev
 
 import pytest
 
-from mlflow_bench.probes.energy.attribution import counter_rate, gauge_mean
-from mlflow_bench.probes.energy.meter import Meter, Selection
+from mlflow_bench.probes.energy.sensors import Meter, Selection
 from mlflow_bench.probes.energy.source import Source
+from mlflow_bench.probes.energy.trace import counter_rate, gauge_mean
 from mlflow_bench.results.energy import energy_summary
 
 WATTS = {"forward": 600, "backward": 650, "optimizer": 300}

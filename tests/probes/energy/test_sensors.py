@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from mlflow_bench import Refusal
-from mlflow_bench.probes.energy import gpus, rapl, sensors
+from mlflow_bench.probes.energy import rapl, sensors
 from mlflow_bench.probes.energy.sensors import open_sensors
 from mlflow_bench.results.energy import energy_summary
 from tests.support.amdsmi import FakeAmdSmi
@@ -262,7 +262,9 @@ def test_a_sensor_that_cannot_be_read_is_refused(cards, spec, message):
 def test_amd_counts_energy_unless_its_counter_is_impossible(install, monkeypatch, counter_w, method):
     smi = FakeAmdSmi(counter_w)
     install("amdsmi", smi)
-    monkeypatch.setattr(gpus, "time", SimpleNamespace(monotonic=lambda: smi.now_s, sleep=smi.move_to))
+    monkeypatch.setattr(
+        "mlflow_bench.probes.energy.source.time", SimpleNamespace(monotonic=lambda: smi.now_s, sleep=smi.move_to)
+    )
     used = {"kind": "rocm", "name": "MI300X", "uuid": "not amdsmi's", "pci": "0000:c1:00"}
     summary = measure(open_sensors("auto"), [used], smi.move_to)
     assert summary.metrics["sensor/amd_1_power_w"] == summary.metrics["power_w"] == pytest.approx(300)

@@ -4,8 +4,7 @@ import pytest
 
 from mlflow_bench import Refusal
 from mlflow_bench.plan.planner import plan_from_arguments
-from mlflow_bench.workloads.generate.config import Config
-from mlflow_bench.workloads.generate.flags import translate
+from mlflow_bench.workloads.generate.config import Config, translate
 from tests.support.bench import ROOT
 
 FULL = str(ROOT / "projects" / "generate" / "full.yaml")

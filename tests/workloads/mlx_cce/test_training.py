@@ -14,8 +14,7 @@ from mlx_lm.models.llama import Model, TransformerBlock
 from mlflow_bench import Refusal
 from mlflow_bench.workloads.mlx_cce.config import Config
 from mlflow_bench.workloads.mlx_cce.model import count_trainable, load_for_training
-from mlflow_bench.workloads.mlx_cce.preflight import preflight
-from mlflow_bench.workloads.mlx_cce.training import TrainingStep, make_loss, require_compile
+from mlflow_bench.workloads.mlx_cce.training import TrainingStep, make_loss, preflight, require_compile
 from tests.support.mlx_models import save_mlx_model
 
 pytestmark = pytest.mark.usefixtures("uncompiled")

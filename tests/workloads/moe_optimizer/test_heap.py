@@ -5,11 +5,11 @@ import sys
 import pytest
 
 from mlflow_bench import Refusal
-from mlflow_bench.workloads.moe_optimizer.heap import keep_freed_memory
+from mlflow_bench.workloads.moe_optimizer.memory import keep_freed_memory
 
 FREE_A_BLOCK = """
 import psutil
-from mlflow_bench.workloads.moe_optimizer.heap import keep_freed_memory
+from mlflow_bench.workloads.moe_optimizer.memory import keep_freed_memory
 in_effect, before = keep_freed_memory({}, on_cpu=True), psutil.Process().memory_info().rss
 block = b"1" * (100 * 2**20)
 del block

@@ -6,9 +6,8 @@ import pytest
 from mlflow_bench import Refusal
 from mlflow_bench.plan.planner import plan_from_arguments
 from mlflow_bench.workloads.moe_optimizer import memory
-from mlflow_bench.workloads.moe_optimizer.adapters import Adapters
 from mlflow_bench.workloads.moe_optimizer.config import Config
-from mlflow_bench.workloads.moe_optimizer.main import TOLERANCE, make_optimizer
+from mlflow_bench.workloads.moe_optimizer.main import TOLERANCE, Adapters, make_optimizer
 from tests.support.bench import ROOT
 
 SMALL = Config(experts=3, layers=2, hidden=96, intermediate=40, rank=4)

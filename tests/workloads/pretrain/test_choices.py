@@ -10,10 +10,8 @@ import pytest
 from mlflow_bench import Case, Refusal
 from mlflow_bench.plan.planner import plan_from_arguments
 from mlflow_bench.record.events import Warned
-from mlflow_bench.workloads.pretrain import attention
-from mlflow_bench.workloads.pretrain.attention import choose_attention
 from mlflow_bench.workloads.pretrain.config import Config
-from mlflow_bench.workloads.pretrain.hardware import Hardware, choose_dtype
+from mlflow_bench.workloads.pretrain.hardware import Hardware, choose_attention, choose_dtype
 from mlflow_bench.workloads.pretrain.prepare import prepare
 from tests.support.bench import ROOT
 from tests.support.worker import make_variant
@@ -81,7 +79,7 @@ def test_bad_options(flags, message):
     ],
 )
 def test_auto_attention(monkeypatch, hardware, installed, dtype, chosen):
-    monkeypatch.setattr(attention, "is_installed", installed.__contains__)
+    monkeypatch.setattr("mlflow_bench.workloads.pretrain.hardware.is_installed", installed.__contains__)
     assert choose_attention("auto", MODERN, hardware, dtype) == chosen
     assert choose_attention("auto", SimpleNamespace(), hardware, dtype) == "eager"
 
@@ -98,7 +96,7 @@ def test_auto_attention(monkeypatch, hardware, installed, dtype, chosen):
     ],
 )
 def test_an_attention_that_cannot_run_is_refused(monkeypatch, wanted, hardware, dtype, model, reason):
-    monkeypatch.setattr(attention, "is_installed", lambda name: name == FLASH_2)
+    monkeypatch.setattr("mlflow_bench.workloads.pretrain.hardware.is_installed", lambda name: name == FLASH_2)
     with pytest.raises(Refusal, match=reason):
         choose_attention(wanted, model, hardware, dtype)
 
@@ -177,6 +175,6 @@ def test_a_length_beyond_rotary_positions_is_a_warning(llama, tmp_path):
 
 @pytest.mark.parametrize(("seq_len", "warned"), [(127, True), (128, False)])
 def test_flex_attention_on_few_tokens_is_a_warning(llama, tmp_path, monkeypatch, seq_len, warned):
-    monkeypatch.setattr(attention, "_problem", lambda *_: None)
+    monkeypatch.setattr("mlflow_bench.workloads.pretrain.hardware._problem", lambda *_: None)
     events = prepared(tmp_path, model=str(llama), attention="flex_attention", seq_len=seq_len)
     assert any("decoding kernel" in each.message for each in events if isinstance(each, Warned)) == warned

@@ -8,10 +8,9 @@ from mlflow_bench import Refusal
 from mlflow_bench.workloads.pretrain import fused_loss
 from mlflow_bench.workloads.pretrain.config import Config, Prepared
 from mlflow_bench.workloads.pretrain.flops import flops_per_token
+from mlflow_bench.workloads.pretrain.fused_loss import check_loss
 from mlflow_bench.workloads.pretrain.hardware import Hardware
-from mlflow_bench.workloads.pretrain.kernels import check_loss
-from mlflow_bench.workloads.pretrain.lora import add_adapters
-from mlflow_bench.workloads.pretrain.model import load, skeleton
+from mlflow_bench.workloads.pretrain.model import add_adapters, load, skeleton
 from mlflow_bench.workloads.pretrain.training import Training
 from mlflow_bench.workloads.shared.models import fetch_model
 from tests.support.models import VOCAB_SIZE, tiny_model

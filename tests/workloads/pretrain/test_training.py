@@ -6,12 +6,10 @@ from types import SimpleNamespace
 import pytest
 
 from mlflow_bench import Refusal
-from mlflow_bench.workloads.pretrain.batches import Batches
-from mlflow_bench.workloads.pretrain.compilation import compile_now
 from mlflow_bench.workloads.pretrain.config import Config, Prepared
 from mlflow_bench.workloads.pretrain.flops import flops_per_token
 from mlflow_bench.workloads.pretrain.model import load, skeleton
-from mlflow_bench.workloads.pretrain.training import Training
+from mlflow_bench.workloads.pretrain.training import Batches, Training, compile_now
 from mlflow_bench.workloads.shared.models import fetch_model
 from tests.support.models import VOCAB_SIZE, tiny_model
 
