@@ -184,7 +184,7 @@ class Metrics:
         """Whether a summary shows it: the headlines, and what explains them."""
         if self[key].headline or self[key].quality:
             return True
-        if key in ("step_ms", "step_ms_median", "estimated_energy_j_per_step"):
+        if key in ("step_ms", "step_ms_median", "first_step_s", "estimated_energy_j_per_step"):
             return not self.is_under_load
         return self[key].is_judged and key.endswith(("_ms", "_energy_j"))
 

@@ -71,8 +71,9 @@ class Monitor:
             rising = sorted(self._early_mib, key=lambda sample: sample[2])
             self._warmup_peaks_mib = {str(rank): mib for at, rank, mib in rising if at >= began_s}
         self.watch_devices(questions)
-        self._measuring = True
-        self._children_cpu_s -= sum(each.children_cpu_s for each in self._read_memory())
+        # A worker is ready a second time if it has extended its warm-up.
+        self._measuring, self._tree_peaks_mib, self._nvml_peak_mib = True, {}, None
+        self._children_cpu_s = -sum(each.children_cpu_s for each in self._read_memory())
         self._sample_energy()
 
     def end_measuring(self, questions: list[dict[str, Any]]) -> bool:

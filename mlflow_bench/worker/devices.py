@@ -118,6 +118,23 @@ class Mlx(Device):
         return [identity | ({"uuid": str(info["uuid"])} if "uuid" in info else {})]
 
 
+class JaxGpu(Device):
+    """JAX cannot reset its peak, and has no way to wait but for given arrays."""
+
+    name = "cuda"
+    memory_source = "jax allocator, since the start"
+
+    def __init__(self, cards: Sequence[Any]) -> None:
+        self._cards = cards
+
+    def peaks_mib(self) -> dict[str, float]:
+        peak = sum((card.memory_stats() or {}).get("peak_bytes_in_use", 0) for card in self._cards)
+        return {"allocated": peak / MIB} if peak else {}
+
+    def identify(self) -> list[dict[str, str]]:
+        return [{"kind": "cuda", "name": card.device_kind} for card in self._cards]
+
+
 class ExternalGpus(Device):
     """NVIDIA cards that child processes compute on. The runner reads their memory through NVML."""
 
@@ -159,6 +176,11 @@ def detect() -> Device:
         return Mlx(mx)
     if torch is not None and torch.backends.mps.is_available() and torch.mps.current_allocated_memory():
         return TorchMps(torch)
+    # Asking JAX for its devices would start them.
+    if "cuda" in getattr(sys.modules.get("jax._src.xla_bridge"), "_backends", ()):
+        cards = sys.modules["jax"].local_devices(backend="cuda")
+        if used := [card for card in cards if (card.memory_stats() or {}).get("peak_bytes_in_use", 1)]:
+            return JaxGpu(used)
     return Device()
 
 

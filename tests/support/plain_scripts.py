@@ -9,6 +9,7 @@ import os
 import textwrap
 from concurrent.futures import ProcessPoolExecutor
 
+from mlflow_bench import Refusal
 from mlflow_bench.worker import step
 from mlflow_bench.workloads.script import script
 from mlflow_bench.workloads.script.config import Config
@@ -27,13 +28,26 @@ def run_script(folder, source, warmup=1, steps=3, **params):
         return pool.submit(_trial, folder, SETTINGS | {"warmup": warmup, "steps": steps}, params).result()
 
 
+class _Left(BaseException):
+    pass
+
+
+def _leave(problem):
+    raise problem or _Left
+
+
 def _trial(folder, settings, params):
     spent_ms = []
     builtins.spend = spent_ms.append
     step.perf_counter_ns = lambda: round(1e6 * sum(spent_ms))
     os.chdir(folder)
-    with open("output", "wb") as output:
+    with open("output", "ab") as output:
         os.dup2(output.fileno(), 2)
     record = Record()
-    script(Config(**params), make_trial(record, settings, folder))
+    try:
+        script(Config(**params), make_trial(record, settings, folder, leave=_leave))
+    except _Left:
+        pass
+    except Refusal as refusal:
+        raise Refusal(str(refusal)) from None  # Its subclasses cannot be pickled.
     return record

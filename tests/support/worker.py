@@ -11,8 +11,8 @@ def make_variant(emit, config, settings, folder, *, id=0, name="default", named=
     return Variant(emit, VariantJob(id, name, named, VisibleSettings(**settings), str(folder)), config)
 
 
-def make_trial(runner, settings, folder="", *, name="default", prepared=None, among=()):
+def make_trial(runner, settings, folder="", *, name="default", prepared=None, among=(), **more):
     """`runner` has a channel's `emit` and `ask`."""
     visible = VisibleSettings(**settings)
     loop, folder = PacedLoop(runner, visible), Path(folder)
-    return Trial(loop, name, visible, artifacts=folder, folder=folder, prepared=prepared, variants=among)
+    return Trial(loop, name, visible, artifacts=folder, folder=folder, prepared=prepared, variants=among, **more)

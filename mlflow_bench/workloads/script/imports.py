@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -45,6 +46,17 @@ class ImportWatch:
             loader: Any = _Loader(spec, self._compilers.get(name), self._after.get(name, []))
             spec.loader = loader
         return spec
+
+
+def wrap(owner: Any, name: str, around: Callable[..., Any]) -> None:
+    """`around` is called in the function's place, with the function as its first argument."""
+    original = getattr(owner, name)
+
+    @functools.wraps(original)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        return around(original, *args, **kwargs)
+
+    setattr(owner, name, wrapper)
 
 
 class _Loader:

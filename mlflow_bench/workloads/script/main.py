@@ -2,23 +2,22 @@
 
 from __future__ import annotations
 
-import fcntl
 import importlib.util
 import os
 import random
 import sys
-from contextlib import suppress
 from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import ModuleType
 
-from mlflow_bench import Case, Refusal, Trial, workload
+from mlflow_bench import Case, ProgramError, Refusal, Trial, workload
 from mlflow_bench.workloads.script.config import Config
 from mlflow_bench.workloads.script.imports import ImportWatch
-from mlflow_bench.workloads.script.step_at import StepAt
-from mlflow_bench.workloads.script.stepper import Finished, Stepper
+from mlflow_bench.workloads.script.own_ranks import OwnRanks
+from mlflow_bench.workloads.script.step_at import MlxLmStep, StepAt
+from mlflow_bench.workloads.script.stepper import Stepper
 from mlflow_bench.workloads.script.torch_hooks import TorchHooks
-from mlflow_bench.workloads.shared.programs import at_commit, check_threads, isolate_mlflow, last_words, variables
+from mlflow_bench.workloads.shared.programs import at_commit, check_threads, isolate_mlflow, variables
 
 
 def prepare(case: Case[Config]) -> None:
@@ -44,19 +43,23 @@ def script(config: Config, trial: Trial) -> None:
     isolate_mlflow(trial, config.env)
     imports, stepper = ImportWatch(), Stepper(config, trial)
     _seed(imports, (trial.seed + trial.rank) % 2**32)
-    imports.after("torch", lambda torch: TorchHooks(torch, config, trial, stepper))
-    step_at = StepAt(config.step_at, stepper) if config.step_at else None
+    own_ranks = OwnRanks(imports, trial, stepper)
+    imports.after("torch", lambda torch: TorchHooks(torch, config, trial, stepper, own_ranks.stop_watching))
+    step_at = StepAt(config.step_at, stepper) if config.step_at and config.step_at != MlxLmStep.NAME else None
+    if not step_at:
+        MlxLmStep(config, stepper).watch(imports)
+        imports.after("mlx.core", lambda _: own_ranks.stop_watching())
+        own_ranks.watch_children()
 
     status: object = 0
     try:
         _run_as_main(config, trial, imports, step_at)
-    except Finished:
-        return
     except SystemExit as leaving:
         status = leaving.code or 0
     # Only the extra steps for energy may be cut short.
     if status != 0 or stepper.done < trial.n_warmup + trial.n_steps:
-        raise Refusal(f"{config.script or config.module} {_ending(trial, stepper, step_at, status)}. {_output()}")
+        with trial.open_log() as output:
+            raise ProgramError(f"{config.script or config.module} {_ending(trial, stepper, step_at, status)}", output)
 
 
 def _seed(imports: ImportWatch, seed: int) -> None:
@@ -127,17 +130,5 @@ def _ending(trial: Trial, stepper: Stepper, step_at: StepAt | None, status: obje
         return f"took no step: it never {missed}, which step_at names"
     return (
         "took no step: no torch optimizer stepped in its own process; name the function that it calls once a step with "
-        "step_at=module:function. If it starts its own ranks, let nproc start them"
+        "step_at=module:function"
     )
-
-
-def _output() -> str:
-    """Both output streams go to a file, which is open for writing only."""
-    with suppress(OSError):
-        path = "/proc/self/fd/2"
-        if sys.platform == "darwin":
-            path = os.fsdecode(fcntl.fcntl(2, fcntl.F_GETPATH, bytes(1024)).rstrip(b"\0"))
-        if os.path.isfile(path):
-            with open(path, "rb") as file:
-                return last_words(file)
-    return ""

@@ -1,53 +1,106 @@
-"""What one call of a torch model tells: its tokens, its precision, and whether it computed the loss."""
+"""What one call of a torch model tells: its tokens and rows, its precision, and whether it computed the loss."""
 
 from __future__ import annotations
 
+import inspect
 import math
 from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any
-from weakref import WeakKeyDictionary
 
-_DATA_PARALLEL = {"DistributedDataParallel", "FullyShardedDataParallel", "FSDPModule"}
+_DATA_PARALLEL = {"DistributedDataParallel", "FullyShardedDataParallel", "FSDPModule", "DeepSpeedEngine"}
+# These hold the model, and pass its arguments on.
+_WRAPPED = ("module", "_orig_mod", "_forward_module")
+# As torch's own layers take them, these are true at padding.
+_PADDING_MASKS = ("src_key_padding_mask", "key_padding_mask")
 
 
-class TokenCounter:
-    def __init__(self, torch: Any, world_size: int) -> None:
-        self._torch = torch
-        self._id_types = torch.int64, torch.int32
-        self._world_size = world_size
-        self._countable: WeakKeyDictionary[Any, bool] = WeakKeyDictionary()
+@dataclass(frozen=True)
+class Batch:
+    """What a model was called with. Whatever is not clear is NaN.
 
-    def count(self, model: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> float | None:
-        """None if the call has no token ids, and NaN if it is not clear which they are."""
-        if args and not isinstance(args[0], self._torch.Tensor) and isinstance(args[0], Mapping):
-            return self.count(model, (), {**args[0], **kwargs})
-        inputs = [*args, *kwargs.values()]
-        ids: Any = kwargs.get("input_ids")
-        if not (self._could_be_ids(ids) or (inputs and self._could_be_ids(ids := inputs[0]))):
-            return None
-        if (countable := self._countable.get(model)) is None:
-            countable = self._countable[model] = self._is_countable(model)
+    Attributes:
+        positions: Token ids with padding, or None if it took none.
+        unpadded: Those that are no padding, where that can be told. It stays on the device until the step has ended.
+    """
+
+    rows: float
+    positions: float | None = None
+    unpadded: Any = None
+
+    @property
+    def tokens(self) -> float:
+        return float(self.positions or 0 if self.unpadded is None else self.unpadded)
+
+
+class Model:
+    """What is known of an outermost module. It keeps no reference to it."""
+
+    def __init__(self, torch: Any, module: Any, world_size: int) -> None:
+        self._tensor, self._id_types = torch.Tensor, (torch.int64, torch.int32)
+        modules = list(module.modules())
+        configs = [each.config for each in modules if hasattr(each, "config")]
+        embeddings = [each for each in modules if _is_embedding(torch, each)]
+        self.has_weights = next(module.parameters(), None) is not None
+        self._names = _argument_names(module)
+        self._has_own_batch = world_size == 1 or _splits_data(module, modules, world_size)
+        self._has_one_sequence = bool(embeddings) and not any(getattr(c, "is_encoder_decoder", False) for c in configs)
+        self._is_batch_first = all(getattr(each, "batch_first", True) for each in modules)
+        # Hugging Face's models go by their mask alone, since their padding may be the end-of-text token.
+        self._padding_id = getattr(embeddings[0], "padding_idx", None) if embeddings and not configs else None
+
+    def batch(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Batch:
+        if args and not isinstance(args[0], self._tensor) and isinstance(args[0], Mapping):
+            return self.batch((), {**args[0], **kwargs})
+        tensors = [each for each in (*args, *kwargs.values()) if isinstance(each, self._tensor)]
+        ids = kwargs.get("input_ids")
+        first: Any = ids if isinstance(ids, self._tensor) else tensors[0] if tensors else None
+        if first is None or first.is_nested:
+            return Batch(math.nan)
+        is_batch = first.ndim > 1 or (first.ndim == 1 and first.dtype in self._id_types)
+        rows = first.shape[0] if is_batch and self._has_own_batch and self._is_batch_first else math.nan
+        if not self._could_be_ids(first):
+            return Batch(rows)
         # Labels and masks have the shape of the ids. Another shape is another sequence, as in a translation.
-        for each in inputs:
-            if each is not ids and self._could_be_ids(each) and each.shape != ids.shape:
-                return math.nan
-        return ids.numel() if countable and not self._could_be_ids(kwargs.get("decoder_input_ids")) else math.nan
+        has_second = "decoder_input_ids" in kwargs and kwargs["decoder_input_ids"] is not None
+        has_second = has_second or any(self._could_be_ids(each) and each.shape != first.shape for each in tensors[1:])
+        if has_second or not (self._has_one_sequence and self._has_own_batch):
+            return Batch(rows, math.nan)
+        return Batch(
+            rows, first.numel(), self._unpadded(first, {**dict(zip(self._names, args, strict=False)), **kwargs})
+        )
 
-    def _could_be_ids(self, value: Any) -> bool:
-        return isinstance(value, self._torch.Tensor) and value.ndim == 2 and value.dtype in self._id_types
+    def _unpadded(self, ids: Any, named: Mapping[str, Any]) -> Any:
+        for name in ("attention_mask", *_PADDING_MASKS):
+            mask: Any = named.get(name)
+            if isinstance(mask, self._tensor) and mask.ndim == 2 and mask.numel() == ids.numel():
+                return (mask == 0 if name in _PADDING_MASKS else mask != 0).sum()
+        return None if self._padding_id is None else (ids != self._padding_id).sum()
 
-    def _is_countable(self, model: Any) -> bool:
-        modules = list(model.modules())
-        if not any(isinstance(each, self._torch.nn.Embedding) for each in modules):
-            return False
-        if any(getattr(getattr(each, "config", None), "is_encoder_decoder", False) for each in modules):
-            return False
-        if self._world_size == 1:
-            return True
-        # Ranks' tokens add up only if each has a batch of its own, which tensor parallelism does not give.
-        splits_data = any(kind.__name__ in _DATA_PARALLEL for each in modules for kind in type(each).__mro__)
-        meshes = [each.device_mesh for each in model.parameters() if hasattr(each, "device_mesh")]
-        return splits_data and all(mesh.ndim == 1 for mesh in meshes)
+    def _could_be_ids(self, tensor: Any) -> bool:
+        return tensor.ndim == 2 and tensor.dtype in self._id_types
+
+
+def _is_embedding(torch: Any, module: Any) -> bool:
+    is_scripted = isinstance(module, torch.jit.ScriptModule)
+    return isinstance(module, torch.nn.Embedding) or (is_scripted and module.original_name == "Embedding")
+
+
+def _argument_names(module: Any) -> list[str]:
+    while (inner := next((child for name, child in module.named_children() if name in _WRAPPED), None)) is not None:
+        module = inner
+    with suppress(AttributeError, TypeError, ValueError):
+        return list(inspect.signature(type(module).forward).parameters)[1:]
+    return []
+
+
+def _splits_data(module: Any, modules: list[Any], world_size: int) -> bool:
+    """Ranks' work adds up only if each has a batch of its own, which tensor parallelism does not give."""
+    is_wrapped = any(kind.__name__ in _DATA_PARALLEL for each in modules for kind in type(each).__mro__)
+    meshes = [each.device_mesh for each in module.parameters() if hasattr(each, "device_mesh")]
+    is_whole = getattr(module, "dp_world_size", world_size) == world_size  # As DeepSpeed says it.
+    return is_wrapped and is_whole and all(mesh.ndim == 1 for mesh in meshes)
 
 
 def has_loss(torch: Any, output: Any) -> bool:
@@ -57,8 +110,26 @@ def has_loss(torch: Any, output: Any) -> bool:
     return any(isinstance(each, torch.Tensor) and each.ndim == 0 and each.requires_grad for each in values)
 
 
-def is_low_precision(torch: Any, weight: Any) -> bool:
-    kind = weight.device.type
-    if weight.element_size() < 4 or (kind == "cuda" and torch.backends.cuda.matmul.allow_tf32):
+def is_low_precision(torch: Any, module: Any) -> bool:
+    """As far as it shows before the call. accelerate keeps `_original_forward` where it enters autocast itself."""
+    weight = next(module.parameters())
+    kind, matmul = weight.device.type, torch.backends.cuda.matmul
+    # Once fp32_precision has been set, reading allow_tf32 raises.
+    if kind == "cuda" and (matmul.fp32_precision == "tf32" if torch.__version__ >= "2.9" else matmul.allow_tf32):
+        return True
+    if weight.element_size() < 4 or any("_original_forward" in vars(each) for each in module.modules()):
         return True
     return torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
+
+
+def went_through_low_precision(loss: Any) -> bool:
+    """Whether any value on the way to the loss had 16 bits or fewer, whoever cast it."""
+    nodes, visited = [loss.grad_fn], set()
+    while nodes:
+        if (node := nodes.pop()) is not None and node not in visited:
+            visited.add(node)
+            types = [each.dtype for each in getattr(node, "_input_metadata", ())]
+            if any(each.is_floating_point and each.itemsize < 4 for each in types):
+                return True
+            nodes += [each for each, _ in node.next_functions]
+    return False

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import weakref
 from typing import Any
+from weakref import WeakKeyDictionary
 
 # An optimizer that has worked before is waited for this long: a GAN's generator may step once to its critic's five.
 _PATIENCE = 16
@@ -12,39 +12,54 @@ _PATIENCE = 16
 class Optimizers:
     """A step ends when each optimizer has stepped. One that is never used, or only through a wrapper, is not awaited.
 
-    Attributes:
-        inner_calls: Steps that were taken inside another step, or inside a gradient scaler's.
+    ZeRO calls one optimizer several times, each with other parameters. Each such part counts as an optimizer.
     """
 
     def __init__(self) -> None:
-        self.inner_calls = 0
-        self._expected: dict[int, weakref.ref[Any]] = {}
-        self._used: set[int] = set()
-        self._counts: dict[int, int] = {}
+        self._awaited: WeakKeyDictionary[Any, set[int]] = WeakKeyDictionary()
+        self._passes_at_last_use: WeakKeyDictionary[Any, int] = WeakKeyDictionary()
+        self._counts: dict[tuple[int, int], int] = {}
         self._outer = 0
+        self._has_turned = False
 
     def expect(self, optimizer: Any) -> None:
-        if (key := id(optimizer)) not in self._expected:
-            self._expected[key] = weakref.ref(optimizer, lambda _: self._expected.pop(key, None))
+        self._awaited[optimizer] = set()
 
-    def stepped(self, optimizer: Any) -> None:
-        self.expect(optimizer)
-        self._outer = id(optimizer)
-        self._used.add(self._outer)
-        self._counts[self._outer] = self._counts.get(self._outer, 0) + 1
+    def stepped(self, optimizer: Any, passes: int) -> bool:
+        """Whether it is new to a loop that has already taken steps. `passes` counts the backward passes so far."""
+        groups = getattr(optimizer, "param_groups", ())
+        part = next((id(group["params"][0]) for group in groups if len(group["params"])), 0)
+        last = self._passes_at_last_use.get(optimizer)
+        if is_new := last is None and self._has_turned:
+            self.start_afresh()
+        parts = self._awaited.setdefault(optimizer, set())
+        if part not in parts and last != passes:  # Its parameters were replaced.
+            parts.clear()
+        parts.add(part)
+        self._passes_at_last_use[optimizer], self._outer = passes, id(optimizer)
+        self._counts[self._outer, part] = self._counts.get((self._outer, part), 0) + 1
+        return is_new
 
     def stepped_inside(self, optimizer: Any) -> None:
-        self.inner_calls += 1
         if id(optimizer) != self._outer:
-            self._expected.pop(id(optimizer), None)
+            self._awaited.pop(optimizer, None)
+
+    def start_afresh(self) -> None:
+        """Await those that have worked only once they work again."""
+        for optimizer in self._passes_at_last_use:
+            self._awaited.pop(optimizer, None)
 
     def take_full_turn(self) -> bool:
         """Whether the step is over. If so, the next one is counted from here."""
-        if missing := self._expected.keys() - self._counts.keys():
-            most = max(self._counts.values())
-            if any(most <= (_PATIENCE if key in self._used else 1) for key in missing):
-                return False
-            for key in missing:
-                self._expected.pop(key, None)
+        missing = [
+            (optimizer, parts)
+            for optimizer, parts in self._awaited.items()
+            if not parts or any((id(optimizer), part) not in self._counts for part in parts)
+        ]
+        if any(max(self._counts.values()) <= (_PATIENCE if parts else 1) for _, parts in missing):
+            return False
+        for optimizer, _ in missing:
+            del self._awaited[optimizer]
         self._counts.clear()
+        self._has_turned = True
         return True

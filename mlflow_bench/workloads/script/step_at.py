@@ -10,15 +10,18 @@ import ast
 import builtins
 import functools
 import inspect
+import sys
+from collections import deque
 from collections.abc import Callable, Iterator
 from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import CodeType, ModuleType
 from typing import Any
 
-from mlflow_bench import Refusal
+from mlflow_bench import Refusal, Step
+from mlflow_bench.workloads.script.config import Config
 from mlflow_bench.workloads.script.imports import ImportWatch
-from mlflow_bench.workloads.script.stepper import Stepper
+from mlflow_bench.workloads.script.stepper import Later, Observer, Stepper
 
 _WRAP = "_mlflow_bench_step_at"
 _SCOPES = (ast.FunctionDef, ast.ClassDef)
@@ -91,16 +94,57 @@ class StepAt:
         return marked
 
     def _call(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if not self._stepper.is_in_loop():
+        if not self._stepper.is_in_loop() or self._stepper.cannot_wait():
             return function(*args, **kwargs)
         self._inside = True
         try:
             self._stepper.notice_work()
+            if "mlx.core" in sys.modules:  # It is lazy, and computes a step after the function has returned.
+                self._stepper.extend_first_step()
             value = function(*args, **kwargs)
+            self._returned(args, value)
             self._stepper.end_step()
         finally:
             self._inside = False
         return value
+
+    def _returned(self, args: tuple[Any, ...], value: Any) -> None:
+        """JAX returns before its work is done. A function that returns no array has left its results elsewhere."""
+        if jax := sys.modules.get("jax"):
+            jax.block_until_ready(value if _holds_array(value) else jax.live_arrays())
+
+
+class MlxLmStep(StepAt, Observer):
+    """The step of `mlx_lm lora`. It returns before MLX computes it, so its loss and tokens belong to the next step."""
+
+    NAME = "mlx_lm.tuner.trainer:train.step"
+
+    def __init__(self, config: Config, stepper: Stepper) -> None:
+        super().__init__(self.NAME, stepper)
+        self._counts_tokens = not config.tokens_per_step
+        self._calls: deque[tuple[Any, Any, Any]] = deque(maxlen=2)
+        stepper.observers.append(self)
+
+    def _returned(self, args: tuple[Any, ...], value: Any) -> None:
+        self._calls.append((args[0], *value[:2]))
+
+    def log(self, step: Step | None) -> None:
+        if step and len(self._calls) == 2:
+            (ids, spans, *_), loss, tokens = self._calls[0]
+            step.log(loss=loss, samples=len(ids))
+            if self._counts_tokens:
+                padding = Later(lambda: 100 * (1 - sum(end for _, end in spans.tolist()) / ids.size))
+                step.log(tokens=tokens, padding_percent=padding)
+
+    def is_settling(self) -> bool:
+        """The second step holds the work of the first."""
+        return len(self._calls) == 1
+
+
+def _holds_array(value: Any) -> bool:
+    if isinstance(value, dict | tuple | list):
+        return any(map(_holds_array, value.values() if isinstance(value, dict) else value))
+    return hasattr(value, "block_until_ready")
 
 
 def _bindings(scope: ast.AST, name: str) -> Iterator[ast.stmt]:

@@ -1,5 +1,6 @@
 import json
 import subprocess
+import sys
 
 import pytest
 
@@ -87,16 +88,49 @@ def test_ddp_on_two_ranks(bench):
                 model(torch.randint(16, (2, 8))).square().mean().backward()
                 optimizer.step()
         finally:
-            dist.destroy_process_group()
+            torch.save(model, "checkpoint")
         """,
     )
     variant = bench.run("script", "--script=train.py", "--nproc=2", *SHORT).variant("default")
     assert [(bench.folder / f"passes-{rank}").read_text() for rank in (0, 1)] == ["\n" * 3] * 2
     assert variant["rounds"][0]["steps"]["tokens"] == [32, 32]
+    assert variant["rounds"][0]["steps"]["samples"] == [4, 4]
     assert variant["stages"] == ["forward", "backward", "optimizer"]
+    assert not (bench.folder / "checkpoint").exists()
 
 
-def test_mlx_lm_lora_through_step_at(bench):
+@pytest.mark.parametrize(
+    "start",
+    ["torch.multiprocessing.spawn(print, nprocs=2)", "child(1); join(0)", "child(0); child(1).wait()"],
+    ids=["spawn", "as Lightning does", "as a launcher does"],
+)
+def test_a_script_that_starts_its_own_ranks_is_sent_to_nproc(bench, start):
+    pytest.importorskip("torch")
+    source = f"""
+        import os, subprocess, sys, time, torch
+        def join(rank):
+            torch.distributed.init_process_group("gloo", "file://" + os.path.abspath("meet"), rank=rank, world_size=2)
+            time.sleep(600)
+        def child(rank):
+            return subprocess.Popen([sys.executable, __file__, str(rank)])
+        if sys.argv[1:]:
+            join(int(sys.argv[1]))
+        {start}
+    """
+    if sys.platform != "linux" and start.endswith("wait()"):
+        pytest.skip("the threads of other processes are read from /proc")
+    bench.write("train.py", source)
+    env = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+    outcome = bench.run("script", "--script=train.py", "--timeout=200", *SHORT, env=env, code=1)
+    assert "give --nproc 2" in outcome.variant("default")["reason"]
+
+
+def test_a_failure_inside_a_library_names_the_script_s_line(bench):
+    bench.write("train.py", "import json\n\njson.loads('{')")
+    assert "(train.py, line 3)" in bench.run("script", "--script=train.py", *SHORT, code=1).text
+
+
+def test_mlx_lm_lora_needs_no_step_at(bench):
     pytest.importorskip("mlx_lm")
     from tests.support.models import tiny_model
 
@@ -104,13 +138,17 @@ def test_mlx_lm_lora_through_step_at(bench):
     for split in ("train", "valid"):
         bench.write(f"data/{split}.jsonl", '{"text": "A few words to train on."}\n' * 4)
     arguments = f"lora --train --model {model.name} --data data --batch-size 1 --num-layers 1 --iters 9 --save-every 1"
-    options = ["--module=mlx_lm", "--step_at=mlx_lm.tuner.trainer:train.step", f"--args={arguments}", *SHORT]
+    options = ["--module=mlx_lm", f"--args={arguments}", *SHORT]
     variant = bench.run("script", *options, env={"MLX_DISABLE_COMPILE": "1"}).variant("default")
     assert len(variant["rounds"][0]["steps"]["time_ms"]) == 2
-    # It is stopped in the third iteration, before that one's checkpoint.
-    assert len(list((bench.folder / "adapters").glob("0*_adapters.safetensors"))) == 2
+    # It is stopped in the fourth iteration, before that one's checkpoint.
+    assert len(list((bench.folder / "adapters").glob("0*_adapters.safetensors"))) == 3
     assert (variant["stages"], variant["memory_source"]) == ([], "mlx allocator")
-    assert "tokens_per_s" not in variant["metrics"]
+    from transformers import AutoTokenizer
+
+    ids = AutoTokenizer.from_pretrained(model).encode("A few words to train on.")
+    assert (variant["metrics"]["tokens"], variant["metrics"]["samples"]) == (len(ids) + 1, 1)  # With the end of text.
+    assert variant["metrics"]["final_loss"] > 0
 
 
 def test_run_points_a_plain_script_here_without_running_it(bench):

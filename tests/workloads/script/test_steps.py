@@ -69,6 +69,14 @@ def warnings(record):
     return " ".join(each["message"] for each in record.all("warning"))
 
 
+def doubts(record):
+    return " ".join(each["reason"] for each in record.all("doubt"))
+
+
+def warm_up_steps(record):
+    return len(record.all("step")) - len(record.steps)
+
+
 def test_gradient_accumulation(tmp_path):
     loop = """
         for number, ids in enumerate(loader, 1):
@@ -84,7 +92,11 @@ def test_gradient_accumulation(tmp_path):
     losses = printed_losses(tmp_path)
     assert len(losses) == 8
     assert logged(record, "loss") == pytest.approx([sum(losses[at : at + 2]) / 2 for at in (2, 4, 6)])
-    assert not warnings(record)
+    assert logged(record, "samples") == [4] * 3
+    assert logged(record, "padding_percent") == [None] * 3
+    assert [step["other_ms"] for step in record.steps] == [0.25] * 3
+    assert record.values["first_step_s"] > 0
+    assert not warnings(record) + doubts(record)
 
 
 @pytest.mark.parametrize(
@@ -142,7 +154,177 @@ def test_a_step_that_the_scaler_skips_counts_and_the_loss_is_not_scaled(tmp_path
     record = run_script(tmp_path, [PARTS, ONE, loop])
     assert [each["optimizer"] for each in stages(record)] == [1000, 0, 1000]
     assert logged(record, "loss") == pytest.approx(printed_losses(tmp_path)[1:])
-    assert "skipped its update" in warnings(record)
+    assert "skipped its update" in doubts(record)
+
+
+@pytest.mark.parametrize(("overflows", "warm_up", "doubted"), [((0, 1), 3, False), ((2,), 1, True)])
+def test_a_fused_optimizer_s_skipped_updates_are_seen(tmp_path, overflows, warm_up, doubted):
+    loop = f"""
+        scaler, optimizer = torch.amp.GradScaler("cpu"), torch.optim.Adam(model.parameters(), fused=True)
+        for number, ids in enumerate(loader):
+            scaler.scale(loss_of(ids) * (1e38 if number in {overflows} else 1)).backward()
+            scaler.step(optimizer)
+            scaler.update()
+            optimizer.zero_grad()
+    """
+    record = run_script(tmp_path, [PARTS, loop])
+    assert (warm_up_steps(record), bool(doubts(record))) == (warm_up, doubted)
+
+
+def test_the_work_of_a_closure_is_not_the_optimizer_s(tmp_path):
+    loop = "for ids in loader: optimizer.step(closure=lambda: (spend(7), loss_of(ids).backward(), spend(2)))"
+    record = run_script(tmp_path, [PARTS, ONE, loop])
+    assert [(step["stages"], step["other_ms"]) for step in record.steps] == [(STAGES, 9)] * 3
+
+
+@pytest.mark.parametrize("warmup", [0, 1])
+def test_an_update_for_each_parameter_group_is_one_step_as_in_zero(tmp_path, warmup):
+    loop = """
+        optimizer = Slow([{"params": [each]} for each in model.parameters()])
+        groups = optimizer.param_groups
+        for ids in loader:
+            loss_of(ids).backward()
+            for group in groups:
+                optimizer.param_groups = [group]
+                optimizer.step()
+    """
+    record = run_script(tmp_path, [PARTS, loop], warmup=warmup)
+    assert stages(record) == [STAGES | {"optimizer": 3000}] * 3
+    assert logged(record, "tokens") == [16] * 3
+
+
+PROBES = """
+    def fit(steps, extra_ms):
+        optimizer = Slow(model.parameters())
+        for _, ids in zip(range(steps), loader):
+            spend(extra_ms)
+            loss_of(ids).backward()
+            optimizer.step()
+"""
+
+
+@pytest.mark.parametrize(
+    "probing",
+    [
+        "for _ in range(4): fit(1, 0)",
+        "for _ in range(4): fit(2, 0)",
+        "exec('fit(9, 0)', {'fit': fit, '__name__': 'lightning.pytorch.tuner.lr_finder'})",
+    ],
+    ids=["shorter than the warm-up", "as long as it", "by Lightning"],
+)
+def test_a_tuner_s_probes_are_warm_up(tmp_path, probing):
+    record = run_script(tmp_path, [PARTS, PROBES, probing, "fit(99, 5)"], warmup=2)
+    assert [step["time_ms"] for step in record.steps] == [1116] * 3
+    assert not doubts(record)
+
+
+def test_probes_that_reach_the_measured_steps_put_them_in_doubt(tmp_path):
+    assert "another optimizer took over" in doubts(run_script(tmp_path, [PARTS, PROBES, "fit(3, 0); fit(99, 5)"]))
+
+
+def test_batches_that_were_prefetched_in_the_first_step_are_not_measured(tmp_path):
+    loop = """
+        import multiprocessing, time
+        permits = multiprocessing.get_context("fork").Semaphore(7)
+        class Rationed(Data):
+            def __getitem__(self, index):
+                permits.acquire(timeout=5)
+                return torch.arange(8)
+        options = dict(num_workers=1, prefetch_factor=6, multiprocessing_context="fork")
+        batches = iter(torch.utils.data.DataLoader(Rationed(), **options))
+        for number in range(99):
+            if number >= 7:
+                permits.release()
+            ids = next(batches)
+            while not number and batches._data_queue.qsize() < 6:
+                time.sleep(0.01)
+            loss_of(ids).backward()
+            if number == 9:
+                permits.release(), permits.release()
+            optimizer.step()
+    """
+    assert warm_up_steps(run_script(tmp_path, [PARTS, ONE, loop], warmup=2)) >= 7
+
+
+@pytest.mark.parametrize(
+    ("signature", "call", "tokens"),
+    [
+        ("input_ids, attention_mask", "input_ids=ids, attention_mask=real.long()", 6),
+        ("input_ids, attention_mask", "ids, real", 6),
+        ("input_ids, src_key_padding_mask", "ids, src_key_padding_mask=~real", 6),
+        ("input_ids", "ids * real", 6),
+    ],
+)
+def test_tokens_leave_out_padding(tmp_path, signature, call, tokens):
+    source = f"""
+        import torch
+        class Net(torch.nn.Embedding):
+            def forward(self, {signature}):
+                return super().forward(input_ids).sum()
+        net, ids = Net(4, 4, padding_idx=0), torch.ones(2, 12, dtype=int)
+        optimizer, real = torch.optim.SGD(net.parameters()), torch.arange(12) < torch.tensor([[2], [4]])
+        while True:
+            net({call}).backward()
+            optimizer.step()
+    """
+    record = run_script(tmp_path, [source], steps=1)
+    assert [logged(record, name) for name in ("tokens", "padding_percent", "samples")] == [[tokens], [75], [2]]
+
+
+@pytest.mark.parametrize(
+    ("net", "batches", "samples"),
+    [
+        ("Conv2d(3, 1, 1)", "[ones(5, 3, 2, 2)] * 9", [5, 5, 5]),
+        ("Conv2d(3, 1, 1)", "[*DataLoader(ones(8, 3, 2, 2), 5)] * 9", [3, 5, 3]),
+        ("Linear(2, 1)", "DataLoader(ones(12, 7, 2), 3, collate_fn=lambda rows: torch.cat(rows))", [3, 3, 3]),
+        ("TransformerEncoderLayer(2, 1, 2)", "[ones(7, 5, 2)] * 9", [None] * 3),
+    ],
+    ids=["images", "a smaller last batch", "rows that are joined", "time first"],
+)
+def test_samples_of_any_model(tmp_path, net, batches, samples):
+    source = f"""
+        import torch
+        from torch import ones
+        from torch.utils.data import DataLoader
+        net = torch.nn.{net}
+        optimizer = torch.optim.SGD(net.parameters())
+        for batch in {batches}:
+            net(batch).sum().backward()
+            optimizer.step()
+    """
+    assert logged(run_script(tmp_path, [source]), "samples") == samples
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_low_precision_inside_the_model_widens_the_tolerance(tmp_path, dtype):
+    cast = f"""
+        torch.backends.fp32_precision = "tf32"
+        model.head.register_forward_hook(lambda module, args, output: output.to(torch.{dtype}).float())
+    """
+    assert len(run_script(tmp_path, [PARTS, cast, ONE, LOOP]).all("loss_tolerance")) == (dtype == "bfloat16")
+
+
+@pytest.mark.parametrize("made", ["script(net)", "trace(net, torch.ones(2, 8, dtype=int))"])
+def test_a_torchscript_model(tmp_path, made):
+    scripted = f"""
+        net = torch.nn.Sequential(model.embed, model.head)
+        model = torch.jit.{made}
+    """
+    record = run_script(tmp_path, [PARTS, scripted, ONE, LOOP])
+    assert [set(each) for each in stages(record)] == [set(STAGES)] * 3
+    assert logged(record, "tokens") == [16] * 3
+
+
+@pytest.mark.parametrize("returned", ["{'loss': [arrays[-1]]}", "None"])
+def test_a_step_of_jax_ends_when_its_work_does(tmp_path, returned):
+    (tmp_path / "jax.py").write_text(
+        "arrays = []\n"
+        "live_arrays = lambda: arrays\n"
+        "class Array:\n    block_until_ready = lambda self: spend(50)\n"
+        "def block_until_ready(tree):\n    assert tree\n    arrays.pop().block_until_ready()\n"
+    )
+    source = f"from jax import *\ndef work():\n    arrays.append(Array())\n    return {returned}\nwhile True: work()"
+    assert [step["time_ms"] for step in run_script(tmp_path, [source], step_at="train:work").steps] == [50] * 3
 
 
 def test_checkpointing_recomputes_in_the_backward_stage(tmp_path):
