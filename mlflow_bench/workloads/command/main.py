@@ -36,6 +36,7 @@ def prepare(case: Case[Config]) -> None:
     environment=lambda config: variables(config.env),
     user_code=Config.code,
     passthrough="cmd",
+    placeholders=("cmd", "env"),
     metrics={"error_percent": Metric(better="lower", headline=True)},
     steps=3,
     warmup=1,

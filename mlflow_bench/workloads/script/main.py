@@ -33,6 +33,7 @@ def prepare(case: Case[Config]) -> None:
     environment=lambda config: variables(config.env),
     user_code=Config.code,
     passthrough="args",
+    placeholders=("args", "extra_args", "env"),
     distributed=True,
     steps=10,
     warmup=3,
