@@ -7,10 +7,9 @@ from pathlib import Path
 from typing import Literal
 
 from mlflow_bench import Gpu, GpuDefaults, Refusal, param
-from mlflow_bench.workloads.shared.switches import is_on
+from mlflow_bench.workloads.shared.parameters import MAX_TOKENS, check_shared, is_on, shared_param
 
 MAX_BATCH_SIZE = 4096
-MAX_TOKENS = 1_048_576
 MAX_QUALITY_TOKENS = 65_536
 PROMPT_SOURCES = ("prompt", "prompt_file", "prompt_tokens")
 
@@ -33,12 +32,10 @@ _SWITCHES = ("build", "benchmark", "pytorch_only", "trtllm_only")
 @dataclass(frozen=True)
 class Config:
     engine: Literal["transformers", "trtllm", "mlx"] = param("transformers", "the library that generates the text")
-    model: str = param("HuggingFaceTB/SmolLM2-135M-Instruct", "a hub id or a folder")
-    revision: str | None = param(None, "a branch, tag or commit of a hub model")
-    trust_remote_code: bool = param(False, "run Python code that comes with the model")
-    weights: Literal["pretrained", "random"] = param(
-        "pretrained", "random downloads only the model's config and tokenizer", fingerprint="unless_default"
-    )
+    model: str = shared_param("model")
+    revision: str | None = shared_param("revision")
+    trust_remote_code: bool = shared_param("trust_remote_code")
+    weights: Literal["pretrained", "random"] = shared_param("weights", fingerprint="unless_default")
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = param(
         "auto", "the model's dtype; auto is float32 on a CPU, and the checkpoint's on a GPU"
     )
@@ -46,26 +43,20 @@ class Config:
         "none", "mlx takes int8 or int4; trtllm takes int8, int4_awq or fp8; bf16 and fp16 only set dtype"
     )
 
-    prompt: str | None = param(None, "the prompt's text; by default a short passage of English")
+    prompt: str | None = shared_param("prompt")
     prompt_file: Path | None = param(
         None, "a text file with one prompt; JSON, CSV or Parquet with one per row; or a folder", fingerprint=False
     )
-    text_column: str | None = param(
-        None, "the column of prompt_file that holds the prompt, if the row format is not recognised", fingerprint=False
-    )
+    text_column: str | None = shared_param("text_column", fingerprint=False)
     prompt_tokens: int | None = param(
         None, "use a built-in prompt of exactly this many tokens", minimum=1, maximum=MAX_TOKENS
     )
     chat_template: bool = param(False, "put plain prompts in the model's chat template; conversations always get it")
     batch_size: int = param(1, "sequences generated together", minimum=1, maximum=MAX_BATCH_SIZE)
-    new_tokens: int = param(
-        16, "tokens to generate per sequence, even past the end token", minimum=1, maximum=MAX_TOKENS
-    )
-    temperature: float = param(0.7, "the sampling temperature; 0 is greedy", minimum=0, maximum=100)
-    top_k: int = param(40, "sample from this many of the most likely tokens; 0 means all", minimum=0)
-    top_p: float = param(
-        0.9, "sample from the most likely tokens that make up this probability; 1 means all", minimum=0, maximum=1
-    )
+    new_tokens: int = shared_param("new_tokens")
+    temperature: float = shared_param("temperature")
+    top_k: int = shared_param("top_k")
+    top_p: float = shared_param("top_p")
 
     quality_tokens: int = param(
         512,
@@ -97,8 +88,7 @@ class Config:
     def __post_init__(self) -> None:
         self._check_prompt()
         self._check_precision()
-        if self.top_p == 0:
-            raise Refusal("top_p=0 leaves no token to sample; use a value above 0, or temperature=0 for greedy text")
+        check_shared(self)
         defaults = {field.name: field.default for field in fields(self)}
         for name, owner in _OWNERS.items():
             if self.engine != owner and getattr(self, name) != defaults[name]:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from mlflow_bench import Gpu, GpuDefaults, Refusal, param
-from mlflow_bench.workloads.shared.switches import is_on
+from mlflow_bench.workloads.shared.parameters import check_shared, is_on, shared_param
 
 NO_FAST_KERNEL = (
     "fast_cce needs mx.fast.cce_loss, which this MLX lacks; on macOS `pip install mlx-cce` provides it, "
@@ -31,11 +31,9 @@ _VARIANT_OF_LOSS = {"stock": "baseline", "cce": "cce", "fast_cce": "fast_cce"}
 
 @dataclass(frozen=True)
 class Config:
-    model: str = param("HuggingFaceTB/SmolLM2-135M-Instruct", "a hub id or a folder that mlx-lm can load")
-    revision: str = param("", "the hub model's branch, tag or commit")
-    weights: Literal["pretrained", "random"] = param(
-        "pretrained", "random downloads only the model's config and tokenizer", fingerprint="unless_default"
-    )
+    model: str = shared_param("model")
+    revision: str = shared_param("revision", default="")
+    weights: Literal["pretrained", "random"] = shared_param("weights", fingerprint="unless_default")
     dtype: Literal["auto", "checkpoint", "float32", "bfloat16", "float16"] = param(
         "auto", "the dtype of unquantized weights; auto is the checkpoint's on a GPU, and float32 on a CPU"
     )
@@ -54,22 +52,21 @@ class Config:
     batch_size: int = param(2, "sequences per step", minimum=1)
     seq_len: int = param(192, "predicted tokens per sequence", minimum=1)
     dataset: str = param("", "the text: a file, a folder or a hub dataset; by default Python's manual")
-    dataset_config: str = param("", "the hub dataset's subset")
-    split: str = param("train", "the split of a folder or a hub dataset")
-    text_column: str = param("", "the column that holds the text, if the row format is not recognised")
+    dataset_config: str = shared_param("dataset_config", default="")
+    split: str = shared_param("split")
+    text_column: str = shared_param("text_column", default="")
 
-    lora: bool = param(True, "train LoRA adapters; false trains every weight")
-    lora_rank: int = param(8, "the LoRA rank", minimum=1)
-    lora_alpha: float = param(16.0, "the LoRA alpha; an adapter's output is scaled by alpha / rank")
-    lora_layers: int = param(4, "give adapters to this many of the last layers; 0 means all layers", minimum=0)
-    lora_modules: str = param("all", "the projections that get adapters, such as q_proj,v_proj; or all")
+    lora: bool = shared_param("lora", default=True)
+    lora_rank: int = shared_param("lora_rank")
+    lora_alpha: float = shared_param("lora_alpha")
+    lora_layers: int = shared_param("lora_layers", default=4)
+    lora_modules: str = shared_param("lora_modules")
     learning_rate: float = param(1e-5, "Adafactor's learning rate", minimum=0)
-    gradient_checkpointing: bool = param(True, "recompute each layer in the backward pass")
+    gradient_checkpointing: bool = shared_param("gradient_checkpointing", default=True)
     compile: bool = param(True, "run the whole step under mx.compile")
 
     def __post_init__(self) -> None:
-        if not self.lora_alpha > 0:
-            raise Refusal(f"lora_alpha must be above 0, not {self.lora_alpha:g}")
+        check_shared(self)
 
 
 def default_variants() -> dict[str, dict[str, str]]:

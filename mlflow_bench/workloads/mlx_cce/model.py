@@ -17,6 +17,7 @@ from mlflow_bench.workloads.shared.mlx_loading import (
     quantized_share,
 )
 from mlflow_bench.workloads.shared.mlx_runtime import cast_weights, main_dtype
+from mlflow_bench.workloads.shared.parameters import choose_lora_modules
 
 _ADAPTABLE = (nn.Linear, nn.QuantizedLinear, SwitchLinear, QuantizedSwitchLinear)
 
@@ -63,15 +64,8 @@ def add_adapters(model: nn.Module, config: Config) -> dict[str, object]:
         for key, module in layer.named_modules()
         if isinstance(module, _ADAPTABLE) or hasattr(module, "to_lora")
     }
-    names = {key.rpartition(".")[2] for key in keys}
-    if config.lora_modules.strip().lower() != "all":
-        wanted = {name.strip() for name in config.lora_modules.split(",")}
-        if missing := sorted(wanted - names):
-            raise Refusal(
-                f"lora_modules: the layers of {config.model} have no {missing[0]!r}; "
-                f"choose from {', '.join(sorted(names))}"
-            )
-        keys, names = {key for key in keys if key.rpartition(".")[2] in wanted}, wanted
+    names = choose_lora_modules(config, {key.rpartition(".")[2] for key in keys})
+    keys = {key for key in keys if key.rpartition(".")[2] in names}
     model.freeze()
     settings = {"rank": config.lora_rank, "scale": config.lora_alpha / config.lora_rank, "dropout": 0.0, "keys": keys}
     linear_to_lora_layers(model, len(layers), settings)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from mlflow_bench import Gpu, GpuDefaults, Refusal, param
-from mlflow_bench.workloads.shared.switches import is_on
+from mlflow_bench.workloads.shared.parameters import is_on
 
 
 @dataclass(frozen=True)

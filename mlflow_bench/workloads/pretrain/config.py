@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from mlflow_bench import Gpu, GpuDefaults, Refusal, param
+from mlflow_bench.workloads.shared.parameters import check_shared, shared_param
 
 SYNTHETIC = "synthetic"
 BUILT_IN_TEXT = "builtin"
@@ -24,16 +25,16 @@ ALIASES = {
 
 @dataclass(frozen=True)
 class Config:
-    model: str = param("HuggingFaceTB/SmolLM2-135M-Instruct", "a causal language model: a hub id or a folder")
-    revision: str | None = param(None, "the hub model's branch, tag or commit")
-    weights: Literal["pretrained", "random"] = param("pretrained", "random downloads only the model's config.json")
-    trust_remote_code: bool = param(False, "run Python code that comes with the model")
+    model: str = shared_param("model")
+    revision: str | None = shared_param("revision")
+    weights: Literal["pretrained", "random"] = shared_param("weights")
+    trust_remote_code: bool = shared_param("trust_remote_code")
     cache_dir: str | None = param(None, "the folder that hub models are downloaded to", fingerprint=False)
 
     dataset: str = param(SYNTHETIC, "synthetic, builtin (Python's manual), a file, a folder or a hub dataset")
-    dataset_config: str | None = param(None, "a hub dataset's subset")
-    split: str = param("train", "the split of a folder or a hub dataset")
-    text_column: str | None = param(None, "the column that holds the text, if the row format is not recognised")
+    dataset_config: str | None = shared_param("dataset_config")
+    split: str = shared_param("split")
+    text_column: str | None = shared_param("text_column")
     batch_size: int = param(1, "sequences in one rank's forward pass", minimum=1)
     seq_len: int = param(64, "tokens in a sequence", minimum=2)
     grad_accum: int = param(1, "forward and backward passes in a step", minimum=1)
@@ -48,7 +49,7 @@ class Config:
         "off", "use mixed precision in this dtype, with float32 weights"
     )
     tf32: bool = param(False, "allow TF32 in float32 matrix products (NVIDIA, Ampere and newer)")
-    gradient_checkpointing: bool = param(False, "recompute each layer's activations in the backward pass")
+    gradient_checkpointing: bool = shared_param("gradient_checkpointing")
     compile: bool = param(False, "compile the model with torch.compile")
     parallel: Literal["auto", "ddp", "fsdp"] = param("auto", "how to train on several ranks; auto is ddp")
     adamw: Literal["auto", "foreach", "fused", "loop"] = param(
@@ -62,17 +63,11 @@ class Config:
     chunk_size: int = param(
         0, "tokens per chunk of loss=chunked; 0 picks it for the device", minimum=0, fingerprint="unless_default"
     )
-    lora: bool = param(False, "train LoRA adapters, and no other weight", fingerprint="unless_default")
-    lora_rank: int = param(8, "the LoRA rank", minimum=1, fingerprint="unless_default")
-    lora_alpha: float = param(
-        16.0, "the LoRA alpha; an adapter's output is scaled by alpha / rank", fingerprint="unless_default"
-    )
-    lora_layers: int = param(
-        0, "give adapters to this many of the last layers; 0 means all layers", minimum=0, fingerprint="unless_default"
-    )
-    lora_modules: str = param(
-        "all", "the projections that get adapters, such as q_proj,v_proj; or all", fingerprint="unless_default"
-    )
+    lora: bool = shared_param("lora", fingerprint="unless_default")
+    lora_rank: int = shared_param("lora_rank", fingerprint="unless_default")
+    lora_alpha: float = shared_param("lora_alpha", fingerprint="unless_default")
+    lora_layers: int = shared_param("lora_layers", fingerprint="unless_default")
+    lora_modules: str = shared_param("lora_modules", fingerprint="unless_default")
 
     stages: bool = param(True, "time forward, backward and optimizer separately; on a GPU they then cannot overlap")
     peak_tflops: float | None = param(
@@ -84,8 +79,7 @@ class Config:
             raise Refusal("AdamW's state underflows in float16 and gives NaN; use autocast=float16, or dtype=bfloat16")
         if self.autocast != "off" and self.dtype == "bfloat16":
             raise Refusal(f"autocast={self.autocast} is for float32 weights; leave out dtype, or autocast")
-        if not self.lora_alpha > 0:
-            raise Refusal(f"lora_alpha must be above 0, not {self.lora_alpha:g}")
+        check_shared(self)
         if self.peak_tflops is not None and not self.peak_tflops > 0:
             raise Refusal(f"peak_tflops must be above 0, not {self.peak_tflops:g}")
         if not self.dataset.strip():

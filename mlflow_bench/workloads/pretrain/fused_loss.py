@@ -15,7 +15,7 @@ from mlflow_bench import Refusal
 from mlflow_bench.workloads.pretrain.config import Config, Prepared
 from mlflow_bench.workloads.pretrain.hardware import Hardware
 from mlflow_bench.workloads.pretrain.training import FIRST_LOSS_SCALE, mixed_precision
-from mlflow_bench.workloads.shared.precision import LOW_PRECISION_TOLERANCE
+from mlflow_bench.workloads.shared.parameters import LOW_PRECISION_TOLERANCE
 
 _CHECKED_TOKENS = 32
 # Of the loss and of a gradient, relative. The stock loss rounds its logits to 16 bits, and a kernel may not.

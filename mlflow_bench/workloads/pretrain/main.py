@@ -12,7 +12,7 @@ from mlflow_bench.workloads.pretrain.model import add_adapters, load, place
 from mlflow_bench.workloads.pretrain.prepare import prepare
 from mlflow_bench.workloads.pretrain.training import Batches, Training, compile_now, graph_count, no_stage
 from mlflow_bench.workloads.shared.models import TRANSFORMERS_MODULES
-from mlflow_bench.workloads.shared.precision import LOW_PRECISION_TOLERANCE
+from mlflow_bench.workloads.shared.parameters import LOW_PRECISION_TOLERANCE
 
 
 @workload(

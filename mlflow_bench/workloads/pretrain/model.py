@@ -8,6 +8,7 @@ from typing import Any
 from mlflow_bench import Refusal
 from mlflow_bench.workloads.pretrain.config import Config, Prepared
 from mlflow_bench.workloads.shared.models import ModelFiles, explain
+from mlflow_bench.workloads.shared.parameters import choose_lora_modules
 
 
 def skeleton(config: Config, files: ModelFiles) -> Any:
@@ -102,7 +103,7 @@ def add_adapters(model: Any, config: Config) -> dict[str, object]:
     targets = {name: m for name, m in model.named_modules() if m in inside and type(m) in (torch.nn.Linear, Conv1D)}
     if not targets:
         raise Refusal(f"the layers of {config.model} have nothing that LoRA can adapt; use lora=false")
-    names = _chosen({path.rpartition(".")[2] for path in targets}, config)
+    names = choose_lora_modules(config, {path.rpartition(".")[2] for path in targets})
     targets = {path: module for path, module in targets.items() if path.rpartition(".")[2] in names}
     settings = peft.LoraConfig(
         r=config.lora_rank,
@@ -121,17 +122,6 @@ def add_adapters(model: Any, config: Config) -> dict[str, object]:
         ) from None
     model.disable_input_require_grads()
     return {"lora_layers": len(layers), "lora_modules": ",".join(sorted(names))}
-
-
-def _chosen(names: set[str], config: Config) -> set[str]:
-    if config.lora_modules.strip().lower() == "all":
-        return names
-    wanted = {name.strip() for name in config.lora_modules.split(",")}
-    if missing := sorted(wanted - names):
-        raise Refusal(
-            f"lora_modules: the layers of {config.model} have no {missing[0]!r}; choose from {', '.join(sorted(names))}"
-        )
-    return wanted
 
 
 def choose_parallel(wanted: str, ranks: int) -> str:

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from mlflow_bench import Gpu, GpuDefaults, Refusal, param
+from mlflow_bench.workloads.shared.parameters import DEFAULT_MODEL, shared_param
 
-DEFAULT_VERIFIER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BUILT_IN_TEXT = "builtin"
 
 _OWN = {"synthetic", "text", "text_column", "documents", "train_args", "extra_args"}
@@ -28,7 +28,7 @@ class Config:
     speculator_type: str | None = param(
         None, "the kind of draft: eagle3 (default), peagle, dflash, dflash2, dspark, xpress or mtp"
     )
-    verifier_name_or_path: str | None = param(None, f"the verifier's hub id or folder; default {DEFAULT_VERIFIER}")
+    verifier_name_or_path: str | None = param(None, f"the verifier's hub id or folder; default {DEFAULT_MODEL}")
     total_seq_len: int | None = param(None, "tokens in a rank's batch; default 8192, on a CPU 128", minimum=1)
     optimizer: Literal["adamw", "muon"] | None = param(None, "the optimizer; default muon, on a CPU adamw")
     lr: float | None = param(None, "the learning rate; default 0.001", minimum=0)
@@ -58,7 +58,7 @@ class Config:
     text: str | None = param(
         None, f"compute real hidden states from this text: a file, a hub dataset or `{BUILT_IN_TEXT}`"
     )
-    text_column: str | None = param(None, "the column that holds the text, if the row format is not recognised")
+    text_column: str | None = shared_param("text_column")
     documents: int = param(1, "documents packed into a batch, for synthetic data or text", minimum=1)
     # The flags are logged one by one, so how they were spelled must not make runs incomparable.
     train_args: str = param("", "any flags of `speculators train`; you can also give them after --", fingerprint=False)

@@ -8,8 +8,9 @@ from dataclasses import dataclass
 from typing import Any, NoReturn
 
 from mlflow_bench import Refusal, Variant
+from mlflow_bench.workloads.shared.parameters import DEFAULT_MODEL
 from mlflow_bench.workloads.shared.text import read_text_file
-from mlflow_bench.workloads.speculator.config import DEFAULT_VERIFIER, Config
+from mlflow_bench.workloads.speculator.config import Config
 
 # FlexAttention has no backward pass on a CPU and the fused loss needs Triton; the rest is too slow there.
 CPU_DEFAULTS = {
@@ -92,7 +93,7 @@ def resolve(variant: Variant[Config], *, on_cpu: bool) -> Flags:
             raise Refusal(f"the training flag {spelled(name)} contradicts {owner}, which makes it {value}; remove it")
 
     defaults = {
-        "verifier_name_or_path": DEFAULT_VERIFIER,
+        "verifier_name_or_path": DEFAULT_MODEL,
         "epochs": 1,
         # The library's own default would call whatever listens on localhost.
         "on_missing": "generate" if "vllm_endpoint" in given else "raise",

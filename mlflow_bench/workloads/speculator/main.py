@@ -6,7 +6,7 @@ from argparse import Namespace
 
 from mlflow_bench import Metric, Trial, workload
 from mlflow_bench.workloads.shared.models import TRANSFORMERS_MODULES
-from mlflow_bench.workloads.shared.precision import LOW_PRECISION_TOLERANCE
+from mlflow_bench.workloads.shared.parameters import LOW_PRECISION_TOLERANCE
 from mlflow_bench.workloads.speculator.adapter import (
     build_draft,
     library_placed,
