@@ -16,6 +16,11 @@ from mlflow_bench.record.events import Cause
 _LAST_BYTES = 4096
 _LAST_LINES = 5
 _LAST_CHARACTERS = 800
+# A terminal's commands: a sequence with parameters, one with text such as a window's title, and any control character.
+_ESCAPES = re.compile(
+    r"\x1b\[[0-?]*[ -/]*[@-~]|\x1b[\]PX^_][^\x07\x1b\n]*(?:\x07|\x1b\\)?"
+    r"|\x1b[ -/]*[0-~]|[\0-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f]"
+)
 _SIGNAL_HINTS = {"SIGKILL": ", most likely because the machine ran out of memory", "SIGSEGV": " (segmentation fault)"}
 # Other programs give no type for it. This is how torch, MLX, CUDA's libraries, C++ and the system say it.
 _OUT_OF_MEMORY = re.compile(
@@ -70,9 +75,13 @@ def read_ends(output: IO[bytes], head_bytes: int, tail_bytes: int) -> str:
     return data.decode(errors="replace")
 
 
+def without_escapes(text: str) -> str:
+    return _ESCAPES.sub("", text)
+
+
 def last_lines(output: IO[bytes] | str, count: int = _LAST_LINES) -> str:
     """Join the last lines of a log into one. Of a progress bar, only its last state is kept."""
     text = output if isinstance(output, str) else read_ends(output, 0, _LAST_BYTES)
-    lines = [line.rstrip().rpartition("\r")[2].strip() for line in text.split("\n")]
+    lines = [line.rstrip().rpartition("\r")[2].strip() for line in without_escapes(text).split("\n")]
     joined = " | ".join([line for line in lines if line][-count:])
     return joined if len(joined) <= _LAST_CHARACTERS else joined[-_LAST_CHARACTERS:].split(None, 1)[-1]

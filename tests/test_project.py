@@ -45,9 +45,13 @@ def test_every_workload_has_its_entry_points_and_none_declares_a_default():
 def test_parameters_pass_through_and_the_project_s_run_is_the_parent(bench, project):
     text = "--it's $(touch hacked) {x}"
     options = ["-P", "sleep_ms=1e-5", "-P", f"note={text}", "-P", "output=mine.json", "-P", "vary=seed=1,2"]
+    options += ["-P", "trace=api_key=MadeUp12345"]
     with mlflow_run(bench, project, "-e", "mlx_cce", *options) as process:
         printed = process.communicate()[0]
     assert process.returncode == 0, printed
+    # The secret reached the workload, and neither MLflow's store nor its line about the command.
+    assert (bench.folder / "api_key=MadeUp12345").exists()
+    assert "MadeUp" not in printed and b"MadeUp" not in (bench.folder / "mlflow.db").read_bytes()
     result = json.loads((bench.folder / "mine.json").read_text())
     assert [(v["name"], v["params"]["note"]) for v in result["variants"]] == [("seed=1", text), ("seed=2", text)]
     parent = bench.client().get_run(result["run_id"])

@@ -1,13 +1,156 @@
+import json
+import random
+import shlex
+import string
 from urllib.parse import quote
 
 import pytest
 
 import mlflow_bench
-from mlflow_bench import Refusal
+from mlflow_bench import Refusal, redaction
 from mlflow_bench.commands.resume import plan_again
-from mlflow_bench.redaction import redact, redact_all
+from mlflow_bench.redaction import copy_redacted, redact, redact_all, redact_value
 from mlflow_bench.results.journal import read_header
 from tests.support.bench import TOY
+
+NAMES = """
+    api_key api-key apiKey API_KEY hf_token hf-token HF_TOKEN hub_token token access_token accessToken auth-token
+    WANDB_API_KEY logger.wandb.api_key trainer.hub.token password db_password PGPASSWORD passphrase client_secret
+    secret-access-key AWS_SECRET_ACCESS_KEY x-api-key X-Amz-Signature sig AccountKey wandb_key acme_key acme_token
+"""
+SPELLINGS = [
+    "--{name} {value}",
+    "--{name}={value}",
+    "--{name} '{value}'",
+    '--{name}="{value}"',
+    "--{name} \\\n  {value}",
+    "-{name} {value}",
+    "{name}={value}",
+    "+{name}={value}",
+    "A=1,{name}={value},B=2",
+    "{name}: {value}",
+    "{name} = '{value}'",
+    "-H '{name}: {value}'",
+    "-H 'Authorization: Bearer {value}'",
+    "https://127.0.0.1/data?x=1&{name}={value}&y=2",
+    "https://me:{value}@127.0.0.1/data",
+    "curl -u me:{value}",
+    '{{"{name}": "{value}"}}',
+    '{{"a":{{"{name}":"{value}"}}}}',
+    '"{{\\"{name}\\": \\"{value}\\"}}"',
+    "{{'{name}': ['{value}']}}",
+    "['--{name}', '{value}']",
+    "Namespace(lr=1, {name}='{value}')",
+    "Config({name}={value})",
+    "os.environ['{name}'] = '{value}'",
+]
+ORDINARY = """
+    EOS_TOKEN=endoftext --eos_token endoftext pad_token=[PAD] --max_tokens 100000 MAX_NEW_TOKENS=100000 max_tokens: 4096
+    --text_key instruction metric_key=eval_f1_score --sort-key length {"token": "hello"} --tokenizer gpt2
+    hub_token=None hub_token=<HUB_TOKEN> --api-key $MY_KEY api_key=${oc.env:KEY} --use_auth_token --lr 1e-4
+    --token_budget 100000 --api_key_file keys.txt cache_key=0a1b2c3d4e5f6a7b forward_pass=bfloat16 python -u train.py
+    docker run -u 1000:1000 author=somebody first_token_ms=12.5 --bypass everything special_token=reserved0001abc
+"""
+
+
+@pytest.fixture(autouse=True)
+def nothing_remembered(monkeypatch):
+    monkeypatch.setattr(redaction, "_remembered", set())
+
+
+def made_up(choose):
+    value = "".join(choose.choices(string.ascii_letters + string.digits, k=choose.randrange(12, 40)))
+    return f"Zq{choose.randrange(10)}{value}{choose.choice(['', '', '-x_9', '+a/b==', '.c1'])}"
+
+
+def planted(choose):
+    value = made_up(choose)
+    return value, choose.choice(SPELLINGS).format(name=choose.choice(NAMES.split()), value=value)
+
+
+@pytest.mark.parametrize("spelling", SPELLINGS)
+def test_a_secret_in_any_spelling_is_masked_there_and_in_every_echo(spelling):
+    choose = random.Random(spelling)
+    for name in NAMES.split():
+        value = made_up(choose)
+        line = spelling.format(name=name, value=value)
+        masked = redact(f"{value} was refused\n{line}{ORDINARY}")
+        assert masked == f"*** was refused\n{line.replace(value, '***')}{ORDINARY}"
+        assert redact(f"later: {quote(value, safe='')}") == "later: ***"
+
+
+@pytest.mark.parametrize("value", ["abc", "correcthorse", "two words", "it's 1,2;3", 'pä"ss\\w0rd'])
+def test_a_password_of_any_form_is_masked_in_a_command_line(value):
+    words = ["--lr", "1", "--password", value, "--note", "kept"]
+    assert redact_value("", words) == ["--lr", "1", "--password", "***", "--note", "kept"]
+    assert redact(shlex.join(words)).replace("'", "") == "--lr 1 --password *** --note kept"
+
+
+def test_a_program_s_prose_teaches_no_secret():
+    assert redact("password: incorrect") == "password: ***"
+    assert redact("the answer is incorrect") == "the answer is incorrect"
+
+
+def test_a_text_artifact_changes_only_in_its_secrets_and_a_binary_one_not_at_all(tmp_path):
+    text, binary = b"caf\xe9\r\napi_key: abc123\r\n", b"\0api_key=abc123"
+    for content, expected in ((text, text.replace(b"abc123", b"***")), (binary, binary)):
+        (tmp_path / "a").write_bytes(content)
+        copy_redacted(tmp_path / "a", tmp_path / "b")
+        assert (tmp_path / "b").read_bytes() == expected
+
+
+LEAKY = """
+    import json, os
+    from dataclasses import dataclass
+    from mlflow_bench import workload
+
+    @dataclass
+    class Config:
+        args: str = ""
+        api_key: str = ""
+        fails: bool = False
+
+    @workload(variants={"a": {}, "b": {"fails": True}}, passthrough="args", steps=1, warmup=0, rounds=1)
+    def leaky(config: Config, trial):
+        plan = json.loads(open(os.environ["PLAN"]).read())
+        print(*plan["printed"], *plan["echoed"], sep="\\n")
+        (trial.folder / "notes.txt").write_text("\\n".join(plan["echoed"] + plan["artifact"]))
+        trial.artifact(trial.folder / "notes.txt")
+        trial.warn(" ".join(plan["given"] + plan["warned"]))
+        trial.describe(note=" ".join(plan["given"]))
+        trial.effective(seen=" ".join(plan["given"]))
+        trial.table("rows", [{"text": each} for each in plan["given"] + plan["table"]])
+        for step in trial.steps():
+            if config.fails:
+                raise RuntimeError(" ".join(plan["echoed"] + plan["raised"]))
+"""
+
+
+def test_secrets_in_random_spellings_and_places_reach_no_file_table_or_output(bench, tmp_path_factory):
+    choose = random.Random(0)
+    kinds = ("args", "printed", "artifact", "warned", "table", "raised")
+    places = {place: dict(planted(choose) for _ in range(12)) for place in kinds}
+    parameter, variable, word = (made_up(choose) for _ in range(3))
+    given = [parameter, variable, word, *places["args"]]
+    plan = tmp_path_factory.mktemp("outside") / "plan.json"
+    lines = {place: list(found.values()) for place, found in places.items()}
+    plan.write_text(json.dumps(lines | {"given": given, "echoed": [*given, *places["printed"]]}))
+    options = [f"--api_key={parameter}", "--", "--hub-token", word, *lines["args"], "--eos_token", "endoftext"]
+    env = {"PLAN": str(plan), "ACME_TOKEN": variable}
+    outcome = bench.run(bench.write("leaky.py", LEAKY), *options, env=env, code=1, track=True)
+
+    assert "api_key looks like a secret" in outcome.text
+    assert outcome.variant("a")["params"]["args"].endswith("--eos_token endoftext")
+    files = [path for path in bench.folder.rglob("*") if path.is_file()]
+    assert {"mlflow.db", "journal.jsonl", "notes.txt", "report.html", "round-0.txt"} <= {each.name for each in files}
+    stored = {path: path.read_bytes() for path in files} | {"the terminal": outcome.text.encode()}
+    secrets = [*given, *(each for found in places.values() for each in found)]
+    assert [(name, each) for name, data in stored.items() for each in secrets if each[:12].encode() in data] == []
+
+
+def test_escape_codes_are_dropped_from_what_a_program_said():
+    said = "\x1b[2J\x1b]0;title\x07\x1b[31mno\x1b[0m \x1b(Bdevice\x08\x9b"
+    assert redact(said) == redact_all({"reason": said})["reason"] == "no device"
 
 
 @pytest.mark.parametrize(
@@ -36,15 +179,6 @@ def test_a_password_that_is_also_part_of_a_place_does_not_hide_the_place(monkeyp
     monkeypatch.setenv("DB_PASSWORD", "project")
     event = {"uri": "sqlite:////project/mlflow.db", "command": "mlflow-bench run project"}
     assert redact_all(event) == event | {"command": "mlflow-bench run ***"}
-
-
-def test_a_secret_of_the_environment_reaches_no_file_and_no_output(bench):
-    secret = "s3cr3t-value"
-    outcome = bench.run(TOY, "--note", secret, "--rounds=1", env={"MY_SERVICE_TOKEN": secret}, track=True)
-    assert "note looks like a secret" in outcome.text
-    assert secret not in outcome.text
-    assert "output of a: ***" in (bench.folders()[0] / "output/variant-0/round-0.txt").read_text()
-    assert [path for path in bench.folder.rglob("*") if path.is_file() and secret.encode() in path.read_bytes()] == []
 
 
 SECRET_VARIABLES = """

@@ -39,6 +39,7 @@ def make_plan(request: Request, *, recorded: bool = False) -> Plan:
         workload = _with_placeholders(workload, [suite, command_line])
         words = Vocabulary(workload)
         defaults = words.rename(from_code(workload.settings, f"{workload.name}'s defaults").value)
+        redaction.remember("", [to_code(RawValue(each)) for each in (suite, command_line)])  # Before names are made.
         layers = [defaults, *(_translate(inspector, target, words, layer) for layer in (suite, command_line))]
         plan = _assemble(workload, layers, request)
         if not recorded and (added := gpu_options(plan, words, layers[1:], inspector)):
@@ -271,11 +272,11 @@ def _secrets(cases: list[CasePlan]) -> list[str]:
     found = {}
     for case in cases:
         for variant in case.variants:
+            redaction.remember("", [variant.params, variant.config_params])
             for name, value in variant.params.items():
-                redaction.remember(name, value)
                 if redaction.looks_secret(name, value):
                     found[name] = (
-                        f"{name} looks like a secret. It is masked in what mlflow-bench stores, but `mlflow run` "
-                        "logs its parameters itself; pass secrets in environment variables"
+                        f"{name} looks like a secret. It is masked in what is stored, so the benchmark cannot be "
+                        "resumed; pass secrets in environment variables"
                     )
     return list(found.values())

@@ -1,16 +1,22 @@
 """The plugin that MLflow loads in every process that imports it. It must be quick, and disturb no program."""
 
 import argparse
+import functools
+import inspect
 import json
+import logging
 import os
 import sys
 import threading
 from collections.abc import Sequence
 from contextlib import suppress
+from importlib.machinery import PathFinder
 from pathlib import Path
+from typing import Any
 
 _OFF = "MLFLOW_BENCH_DISABLE_TAGS"
 _PATIENCE_S = 0.035
+_BACKEND = "mlflow.projects.backend.local"
 _EXAMPLE = '{"partition": "gpu", "time": 60}'
 
 
@@ -24,6 +30,8 @@ class ProjectContext:
     def __init__(self) -> None:
         self._found: dict[str, str] = {}
         self._reader: threading.Thread | None = None
+        if _BACKEND not in sys.modules:  # We are loaded in the middle of `import mlflow`, before it has that module.
+            sys.meta_path.insert(0, _OnceImported())
         with suppress(Exception):
             if "run" in sys.argv[1:] and "mlflow" in sys.argv[0]:
                 os.environ["MLFLOW_BENCH_PYTHON"] = sys.executable
@@ -48,6 +56,47 @@ class ProjectContext:
         for source in (_interpreter, _packages, _host, _nvidia_cards):
             with suppress(Exception):
                 self._found.update(source())
+
+
+class _OnceImported:
+    """A finder that hands MLflow's local backend to `_hide_secrets`, and leaves."""
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
+        spec: Any = PathFinder.find_spec(name, path) if name == _BACKEND else None
+        if spec is not None:
+            sys.meta_path.remove(self)
+            execute = spec.loader.exec_module
+            spec.loader.exec_module = lambda module: execute(module) or _hide_secrets(module)
+        return spec
+
+
+def _hide_secrets(backend: Any) -> None:
+    """`mlflow run` stores and prints an entry point's parameters before it starts. For ours, it gets them masked.
+
+    MLflow has no hook for this, so the function that makes the run is wrapped. The entry point gets the real values.
+    """
+    if (create := getattr(backend, "get_or_create_run", None)) is None:
+        return
+
+    @functools.wraps(create)
+    def create_masked(*args: Any, **kwargs: Any) -> Any:
+        from mlflow_bench.redaction import redact_value
+
+        call = inspect.signature(create).bind(*args, **kwargs).arguments
+        entry = backend.load_project(call["work_dir"]).get_entry_point(call["entry_point"])
+        if entry and "mlflow_bench/project.py" in entry.command:
+            call["parameters"] = redact_value("", call["parameters"])
+            logging.getLogger(backend.__name__).addFilter(_mask_record)
+        return create(**call)
+
+    backend.get_or_create_run = create_masked
+
+
+def _mask_record(record: logging.LogRecord) -> bool:
+    from mlflow_bench.redaction import redact
+
+    record.msg, record.args = redact(record.getMessage()), ()
+    return True
 
 
 def _interpreter() -> dict[str, str]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import shutil
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -13,6 +12,7 @@ from typing import Any, Generic, SupportsFloat, TypeVar
 from mlflow_bench.errors import Refusal
 from mlflow_bench.record.events import Annotation, Effective, Event, Facts, OnlyPrepared, Shared, Skip, Values, Warned
 from mlflow_bench.record.worker_jobs import VariantJob, VisibleSettings
+from mlflow_bench.redaction import copy_redacted
 from mlflow_bench.worker import checkout, devices
 from mlflow_bench.worker.step import check_name, number
 
@@ -90,12 +90,12 @@ class Recorder:
         self._annotate(Warned(str(message)))
 
     def artifact(self, path: str | Path) -> None:
-        """Attach a file, as it is now."""
+        """Attach a file, as it is now. Secrets in a text file are masked."""
         source = Path(path)
         if not source.is_file():
             raise Refusal(f"the artifact {source} is not a file; write it before attaching it")
         self._artifacts.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(source, self._artifacts / source.name)
+        copy_redacted(source, self._artifacts / source.name)
 
     def _synchronize(self) -> None:
         pass

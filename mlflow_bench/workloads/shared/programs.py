@@ -11,7 +11,6 @@ from typing import IO, Any
 from mlflow_bench import Refusal, Trial, Variant
 
 _NAME = re.compile(r"[A-Za-z_]\w*")
-_SECRET = re.compile(r"(^|_)(token|key|secret|password|credentials?)$", re.IGNORECASE)
 _TAIL_BYTES = 4096
 _TAIL_LINES = 5
 _TAIL_CHARACTERS = 800
@@ -31,8 +30,6 @@ def variables(text: str | None) -> dict[str, str]:
         name, equals, value = word.partition("=")
         if not (equals and _NAME.fullmatch(name)):
             raise Refusal(f"env got {name!r}; write it as NAME=VALUE, with spaces between variables")
-        if _SECRET.search(name):
-            raise Refusal(f"env is logged, and {name} looks like a secret; export it in your shell instead")
         found[name] = value
     return found
 

@@ -165,7 +165,6 @@ def test_run_points_a_plain_script_here_without_running_it(bench):
         ({"args": "--name 'a"}, "cannot split args"),
         ({"step_at": "train.step"}, "module:function"),
         ({"env": "A=1 B"}, "env got 'B'"),
-        ({"env": "WANDB_API_KEY=abc"}, "WANDB_API_KEY looks like a secret"),
     ],
 )
 def test_bad_parameters(params, message):
