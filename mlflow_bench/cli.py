@@ -13,10 +13,10 @@ import click
 
 from mlflow_bench import __version__
 from mlflow_bench.commands import Exit
-from mlflow_bench.errors import Refusal, suggest
+from mlflow_bench.errors import Refusal, full_disk_interrupts, suggest
 from mlflow_bench.garbage import collect_seldom
 from mlflow_bench.home import home
-from mlflow_bench.redaction import redact
+from mlflow_bench.redaction import redact, remember
 from mlflow_bench.store.defaults import MLFLOW_DEFAULTS
 
 # Each command's line of help. Its module has the same name, unless Python has taken that.
@@ -66,16 +66,12 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     for name, value in MLFLOW_DEFAULTS.items():
         os.environ.setdefault(name, value)
+    remember("", sys.argv[1:] if arguments is None else list(arguments))
     try:
-        status = commands.main(arguments, prog_name="mlflow-bench", standalone_mode=False)
+        with full_disk_interrupts(f"{home()} or the temporary folder"):
+            status = commands.main(arguments, prog_name="mlflow-bench", standalone_mode=False)
     except Refusal as refusal:
         click.echo(f"error: {redact(str(refusal))}", err=True)
-        status = Exit.BAD_INPUT
-    except OSError as error:
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
-            raise
-        where = error.filename or f"{home()} or the temporary folder"
-        click.echo(f"error: the disk is full at {where}; free some space, then `mlflow-bench resume`", err=True)
         status = Exit.BAD_INPUT
     except click.ClickException as error:
         error.show()

@@ -9,6 +9,10 @@ from pathlib import Path
 from typing import Any
 
 _FILE = "job.json"
+# All processes of a trial inherit its mark, `BENCHMARK-TRIAL` in hexadecimal, in this variable. A program can drop its
+# environment, so on Linux the mark is also the value of RLIMIT_LOCKS, a limit that the kernel has long ignored.
+MARK = "MLFLOW_BENCH_TRIAL"
+MARK_LIMIT = 10
 
 
 @dataclass(frozen=True)
@@ -89,6 +93,11 @@ class TemplateJob:
 
 
 Job = TrialJob | PrepareJob | InspectJob | TemplateJob
+
+
+def mark_number(mark: str) -> int:
+    """Its hexadecimal digits begin with the same eight for all trials of a benchmark."""
+    return int("1" + "".join(part[:7] for part in mark.split("-")), 16)
 
 
 def write_job(job: Job, folder: Path) -> None:

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from mlflow_bench.errors import Refusal
+from mlflow_bench.errors import NO_ROOM, DiskFull, Refusal
 from mlflow_bench.record.events import SCHEMA, STEP_PREFIX, Event, Header, StepTimed, as_record, encode, from_record
 from mlflow_bench.redaction import redact_all
 
@@ -77,10 +77,10 @@ class Journal:
                 os.ftruncate(self._file, whole)
 
     def _unwritable(self, error: OSError) -> Refusal:
-        return Refusal(
-            f"cannot write the journal {self._path}: {error.strerror}; "
-            "free some space and `mlflow-bench resume`, or set MLFLOW_BENCH_HOME to a writable folder"
-        )
+        if error.errno in NO_ROOM:
+            return DiskFull(self._path)
+        fix = "set MLFLOW_BENCH_HOME to a writable folder"
+        return Refusal(f"cannot write the journal {self._path}: {error.strerror}; {fix}")
 
 
 def read_journal(path: Path, *, steps: bool = True, start: int = 0) -> Iterator[Event]:

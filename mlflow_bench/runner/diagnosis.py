@@ -1,13 +1,22 @@
 """Saying why a worker ended, and which rank is to blame."""
 
+import os
 import re
+import shutil
 import signal
 import time
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 
+from mlflow_bench.errors import NO_ROOM
 from mlflow_bench.programs import cause_of, describe_status, last_lines
 from mlflow_bench.record.events import Cause, Exit, TrialEnd, TrialStatus
 
+_NO_ROOM = re.compile(rf"(?:{'|'.join(map(os.strerror, NO_ROOM))}|SIGXFSZ)(?:: '(?P<file>[^']+)')?")
+_SHARED_MEMORY = re.compile(r"/dev/shm|/torch_\d|shared memory|inotify", re.IGNORECASE)
+_LEAST_FREE_BYTES = 2**16
 _TORCHRUN_FAILURE = re.compile(r"failed \(exitcode: (-?\d+)\) local_rank: (\d+)")
 _WAITING_FOR_OTHERS = re.compile(r"torch/(distributed|autograd|nn/parallel|cuda)/|mlflow_bench/worker/")
 
@@ -63,6 +72,19 @@ def of_hang(
     suspects = stopped or (behind & elsewhere) or behind or elsewhere
     names = ", ".join(f"rank {rank}" for rank in sorted(suspects or passes))
     return Ending("failed", f"timeout: {names} hung, with {limit}", "timeout", first_hand=bool(suspects))
+
+
+def full_disk(said: str, places: Sequence[Path]) -> str | None:
+    """Name the disk whose lack of room failed a trial, if one did. `places` are where a trial writes."""
+    for place in places:
+        with suppress(OSError):
+            usage = shutil.disk_usage(place)
+            if usage.used and usage.free < _LEAST_FREE_BYTES and os.access(place, os.W_OK):
+                return str(place)
+    # Shared memory gives the same error, and how much of it is needed depends on the variant.
+    if not (found := _NO_ROOM.search(said)) or _SHARED_MEMORY.search(said):
+        return None
+    return found["file"] or f"{' or '.join(map(str, places))}, or wherever the workload writes ({found[0]})"
 
 
 def _innermost(stack: str) -> str:

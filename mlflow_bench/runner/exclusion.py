@@ -10,7 +10,7 @@ from pathlib import Path
 
 from mlflow_bench.plan.model import Plan
 from mlflow_bench.probes import gpu
-from mlflow_bench.runner.guardian import MARK
+from mlflow_bench.record.worker_jobs import MARK
 
 _WAITING = (
     "another benchmark is running on this machine, and the two would spoil each other; "

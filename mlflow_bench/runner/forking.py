@@ -17,7 +17,7 @@ import psutil
 from mlflow_bench.errors import Refusal
 from mlflow_bench.plan.model import Plan, VariantPlan
 from mlflow_bench.record.settings import Settings, TrialSettings
-from mlflow_bench.record.worker_jobs import TemplateJob
+from mlflow_bench.record.worker_jobs import MARK, TemplateJob
 from mlflow_bench.runner import guardian
 from mlflow_bench.worker.channel import BOOT, Link
 from mlflow_bench.worker.loading import search_path
@@ -34,7 +34,7 @@ def spawn(command: list[str], env: dict[str, str], link: Link, mark: str) -> sub
         with (link.folder / "output").open("ab") as file:
             return subprocess.Popen(
                 command,
-                env=env | {guardian.MARK: mark},
+                env=env | {MARK: mark},
                 stdin=subprocess.DEVNULL,
                 stdout=file,
                 stderr=file,
@@ -147,7 +147,7 @@ class Forker:
             return None
         shutil.copyfile(self._template.link.folder / "output", folder / "output")
         with _adopting():
-            self._template.link.answer({"folder": str(folder), "variable": guardian.MARK, "mark": mark})
+            self._template.link.answer({"folder": str(folder), "variable": MARK, "mark": mark})
             reply = self._template.await_question(lambda: None)
         return Fork(reply["pid"]) if "pid" in reply else self.fork(folder, mark)
 

@@ -14,7 +14,7 @@ from dataclasses import asdict
 from typing import Any
 
 from mlflow_bench import __version__
-from mlflow_bench.errors import Refusal
+from mlflow_bench.errors import DiskFull, Refusal
 from mlflow_bench.plan.model import Plan
 from mlflow_bench.record.events import NodeJoined
 from mlflow_bench.runner.context import Context
@@ -127,6 +127,8 @@ class Followers:
     def _take(self, node: int, report: dict[str, Any], trial: TrialRun, round: int) -> Ending:
         if report is LOST:
             return Ending("failed", f"the connection to node {node} was lost")
+        if "full_disk" in report:
+            raise DiskFull(f"{report['full_disk']} on node {node}")
         self._context.journal.append_lines(report["journal"].encode())
         output = self._context.layout.output(trial.variant.id, round)
         output.parent.mkdir(parents=True, exist_ok=True)
@@ -169,6 +171,9 @@ def follow(context: Context, prepared: dict[int, dict[str, Any]], facts: dict[st
             try:
                 with suppress(_Over):
                     trial.run_to_end(listen)
+            except DiskFull as full:
+                leader.send(full_disk=full.where)
+                raise
             finally:
                 trial.abort("failed")
             assert trial.ending is not None

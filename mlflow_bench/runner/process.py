@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import tempfile
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -11,12 +12,14 @@ from typing import Any
 
 import psutil
 
+from mlflow_bench.errors import DiskFull, full_disk_interrupts
+from mlflow_bench.home import home
 from mlflow_bench.plan.model import VariantPlan
 from mlflow_bench.probes.tree import descendants
-from mlflow_bench.programs import read_ends
+from mlflow_bench.programs import last_lines, read_ends
 from mlflow_bench.record.events import STEP_PREFIX, Beat, Event, Exit, Shared, from_record
 from mlflow_bench.record.worker_jobs import PrepareJob, TrialJob
-from mlflow_bench.redaction import redact
+from mlflow_bench.redaction import copy_redacted, redact, secrets_known
 from mlflow_bench.runner import checkouts, diagnosis, forking, guardian
 from mlflow_bench.runner.context import Context
 from mlflow_bench.runner.diagnosis import Ending
@@ -26,6 +29,7 @@ TICK_S = 0.05
 _COLLECT_EVERY_S = 0.25
 _GRACE_S = 5.0  # From a worker's last word to its exit; a stray thread must not hold the benchmark up.
 _SIGNAL_SPREAD_S = 0.2
+_FLUSH_S = 2.0
 _KEPT_BYTES = 2 * 2**20  # Of each end of a log.
 
 
@@ -41,7 +45,9 @@ class WorkerProcess:
         self._ranks = range(first, first + local_ranks)
         self._counts_output = isinstance(job, PrepareJob)
         self._mark = guardian.new_mark(context.mark)
-        self.link = Link(job)
+        self._artifacts = Path(job.variant.artifacts) if isinstance(job, TrialJob) else None
+        with full_disk_interrupts(tempfile.gettempdir()):
+            self.link = Link(job)
         self.events: list[Event] = []
         self.steps_done = 0
         self.ending: Ending | None = None
@@ -93,19 +99,51 @@ class WorkerProcess:
         if self.ending is not None:
             return
         self.ending = ending
-        tree = descendants(self._process.pid) if self._process.returncode is None else []
-        self._signal_group(signal.SIGKILL)
-        for process in tree:
-            with suppress(psutil.Error):
-                process.kill()
-        guardian.end_marked(self._mark)
-        self._process.wait()
         try:
+            self._end_processes(ending)
             self._collect()
-            self._output.parent.mkdir(parents=True, exist_ok=True)
-            self._output.write_text(self._read_output(), encoding="utf-8")
+            self._keep_output(ending)
         finally:
             self.link.close()
+
+    def _end_processes(self, ending: Ending) -> None:
+        tree = set(descendants(self._process.pid)) if self._process.returncode is None else set()
+        try:
+            if ending.status != "finished":
+                # The workers get no say: a script might save a checkpoint, and `command` would start its next run.
+                programs = tree | guardian.marked(self._mark)
+                workers = {each for each in programs if each.pid in (self._process.pid, *self.link.pids.values())}
+                guardian.ask_to_end(workers, signal.SIGKILL)
+                if ending.cause == "timeout":  # At this, Python writes out what it has buffered, and where it hung.
+                    guardian.ask_to_end(programs - workers, signal.SIGINT, _FLUSH_S)
+                guardian.ask_to_end(programs - workers)
+        finally:
+            self._signal_group(signal.SIGKILL)
+            guardian.ask_to_end(tree, signal.SIGKILL, 0)
+            guardian.end_marked(self._mark)
+            self._process.wait()
+
+    def _keep_output(self, ending: Ending) -> None:
+        """What the output gives away may also be in an artifact, where the worker did not know it for a secret."""
+        try:
+            with full_disk_interrupts(self._output.parent):
+                self._output.parent.mkdir(parents=True, exist_ok=True)
+                self._output.write_text(self._read_output(), encoding="utf-8")
+                for path in self._artifacts.glob("*") if self._artifacts and secrets_known() else ():
+                    if path.is_file():
+                        copy_redacted(path, path)
+        except DiskFull:
+            if ending.status != "interrupted":
+                raise
+
+    def _conclude(self, ending: Ending) -> None:
+        """A full disk is no fault of the variant's, so it interrupts the benchmark."""
+        said = f"{ending.reason}\n{last_lines(self._read_output(), 1)}"
+        places = [self.link.folder.parent, home(), Path.cwd()]
+        if ending.status == "failed" and (disk := diagnosis.full_disk(said, places)):
+            self.end(Ending("interrupted"))
+            raise DiskFull(disk)
+        self.end(ending)
 
     def _watch(self) -> None:
         now_s = time.monotonic()
@@ -120,7 +158,7 @@ class WorkerProcess:
         if leaving and self._last_word_s is None:
             self._last_word_s = now_s
         if code is not None or (self._last_word_s is not None and now_s - self._last_word_s > _GRACE_S):
-            self.end(
+            self._conclude(
                 diagnosis.of_exit(
                     code, self._exits, self.link.closed, self._ranks, self._world_size, self._read_output()
                 )
@@ -140,10 +178,10 @@ class WorkerProcess:
                 process.send_signal(signal.SIGUSR2)
         time.sleep(0.3)
         stacks = {rank: (self.link.folder / f"stack-{rank}").read_text(errors="replace") for rank in self.link.pids}
-        with (self.link.folder / "output").open("a", encoding="utf-8") as file:
+        with suppress(OSError), (self.link.folder / "output").open("a", encoding="utf-8") as file:
             file.writelines(f"\nWhere rank {rank} was at the time limit:\n{stack}" for rank, stack in stacks.items())
         timeout_s = self._context.plan.settings.timeout
-        self.end(diagnosis.of_hang(timeout_s, self._passes, stacks, stopped, self._world_size))
+        self._conclude(diagnosis.of_hang(timeout_s, self._passes, stacks, stopped, self._world_size))
 
     def _collect(self) -> None:
         """Move new events to the journal. Steps are copied unparsed, as this may overlap a timed one."""

@@ -7,11 +7,13 @@ import functools
 import importlib.util
 import os
 import random
+import resource
 import signal
 import sys
 import time
 import traceback
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, NoReturn
@@ -20,7 +22,17 @@ from mlflow_bench.errors import Refusal
 from mlflow_bench.programs import ProgramError, cause_of
 from mlflow_bench.record.events import Cause, Environment, Exit, Preparing
 from mlflow_bench.record.metrics import Metrics
-from mlflow_bench.record.worker_jobs import Job, PrepareJob, TrialJob, VariantJob, read_job
+from mlflow_bench.record.worker_jobs import (
+    MARK,
+    MARK_LIMIT,
+    Job,
+    PrepareJob,
+    TrialJob,
+    VariantJob,
+    mark_number,
+    read_job,
+)
+from mlflow_bench.redaction import redact, remember
 from mlflow_bench.worker import checkout, environment, ranks
 from mlflow_bench.worker.channel import Channel
 from mlflow_bench.worker.definition import Asked, Workload
@@ -37,6 +49,7 @@ _PACKAGE = str(Path(__file__).parent)
 def main(folder: str) -> int:
     job = read_job(Path(folder))
     rank, local_rank = ranks.from_environment(job.variant.settings.world_size) if isinstance(job, TrialJob) else (0, 0)
+    _wear_mark()
     faulthandler.enable()
     # When a trial hangs, the runner asks where.
     faulthandler.register(signal.SIGUSR2, Path(folder, f"stack-{rank}").open("w"), all_threads=True)  # noqa: SIM115
@@ -57,12 +70,19 @@ def _reporting(channel: Channel, work: Callable[[], None]) -> int:
         channel.emit(Exit("skipped", str(skip)))
         return 0
     except (Exception, SystemExit) as error:
+        # The last word comes first: printing fails when the log has filled the disk.
+        channel.emit(Exit("failed", _explain(error), _cause(error), at=time.time()))
         if not isinstance(error, Refusal):
             traceback.print_exc()
-        channel.emit(Exit("failed", _explain(error), _cause(error), at=time.time()))
         return 1
     channel.emit(Exit("finished"))
     return 0
+
+
+def _wear_mark() -> None:
+    if sys.platform == "linux" and MARK in os.environ:
+        with suppress(ValueError, OSError):  # The limit has a ceiling, so only the variable marks us.
+            resource.setrlimit(MARK_LIMIT, (mark_number(os.environ[MARK]), resource.getrlimit(MARK_LIMIT)[1]))
 
 
 def _connect(folder: str, job: Job, rank: int) -> Channel:
@@ -82,7 +102,7 @@ def _cause(error: BaseException) -> Cause:
 def _explain(error: BaseException) -> str:
     if isinstance(error, Refusal):
         return str(error)
-    text = f"{type(error).__name__}: {error}".removesuffix(": ")[:2000]
+    text = redact(f"{type(error).__name__}: {error}".removesuffix(": "))[:2000]  # A cut secret would not be known.
     if _cause(error) == "memory":
         text = f"out of memory ({text})"
     frames = traceback.extract_tb(error.__traceback__)
@@ -140,6 +160,7 @@ def _answer(workload: Workload, question: dict[str, Any]) -> Any:
 def _params(workload: Workload, variant: VariantJob) -> dict[str, Any]:
     """At a commit, what the user left alone has that commit's default, which may be the very change."""
     params = variant.params
+    remember("", params)
     if (commit := checkout.active()) is None:
         return params
     defaults = {each["name"]: each["default"] for each in describe_fields(workload.config_type)}

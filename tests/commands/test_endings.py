@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
@@ -15,7 +16,8 @@ from mlflow_bench import temporary
 from mlflow_bench.commands.clean import CACHES, DELIVERED, PENDING, RUNNING, clean
 from mlflow_bench.commands.sync import sync
 from mlflow_bench.results.journal import Busy, Journal
-from tests.support.bench import TOY, wait_for
+from mlflow_bench.runner.diagnosis import full_disk
+from tests.support.bench import TOY, is_alive, wait_for
 
 
 @pytest.mark.parametrize("redirection", ["2>&1 | true", ">&- 2>&- <&-"])
@@ -33,6 +35,57 @@ def test_a_killed_runner_leaves_no_temporary_folder(bench):
             assert os.listdir(scratch)
             runner.kill()
         wait_for(lambda: not os.listdir(scratch))
+
+
+PROGRAM = """
+    import os, signal, sys, time
+    def clean_up(*_):
+        time.sleep(0.2)
+        os.remove("container")
+        os._exit(0)
+    signal.signal(signal.SIGTERM, clean_up)
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    print("waiting for a lock")  # It stays in the buffer.
+    open("container", "w")
+    time.sleep(600)
+"""
+ONCE = ("--rounds=1", "--steps=1", "--warmup=0", "--offline=true", "--sensors=none")
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
+def test_an_interrupted_program_gets_sigterm_and_a_moment_to_clean_up(bench, number):
+    with bench.start("run", "command", *ONCE, "--", sys.executable, bench.write("program.py", PROGRAM)) as runner:
+        wait_for((bench.folder / "container").exists)
+        runner.send_signal(number)
+    wait_for(lambda: not (bench.folder / "container").exists(), 20)
+
+
+def test_what_a_program_printed_before_it_hung_is_kept(bench):
+    bench.run("command", *ONCE, "--timeout=4", "--", sys.executable, bench.write("program.py", PROGRAM), code=1)
+    assert "waiting for a lock" in (bench.folders()[0] / "output/variant-0/round-0.txt").read_text()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux shows another process's limits")
+def test_a_process_that_detaches_with_a_clean_environment_ends_with_its_trial(bench):
+    bench.run("command", *ONCE, "--", "sh", "-c", "env -i setsid sleep 600 & echo $! > pid; sleep 0.2")
+    assert not is_alive(int((bench.folder / "pid").read_text()))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux has /dev/full")
+def test_a_full_disk_interrupts_and_the_benchmark_can_be_resumed(bench):
+    program = "echo run >> runs; if [ $(wc -l < runs) = 2 ]; then cat runs > /dev/full; fi"
+    outcome = bench.run("command", *ONCE[1:], "--rounds=2", "--", "sh", "-c", program, code=2)
+    assert "the disk is full at" in outcome.text and "resume" in outcome.text
+    bench.command("resume")
+    [variant] = mlflow_bench.BenchmarkResult.load(bench.folder / "result.json").variants
+    assert (variant.status, [each.round for each in variant.rounds]) == ("finished", [0, 1])
+    assert (bench.folder / "runs").read_text().count("run") == 3
+
+
+def test_the_full_disk_is_named_and_shared_memory_is_none(tmp_path):
+    assert full_disk("OSError: [Errno 28] No space left on device: '/data/a.pt'", [tmp_path]) == "/data/a.pt"
+    assert full_disk("unable to write to file </torch_12_34>: No space left on device (28)", [tmp_path]) is None
+    assert full_disk("RuntimeError: the toy broke", [tmp_path]) is None
 
 
 def test_a_sweep_removes_only_what_a_dead_process_left(tmp_path, monkeypatch):
