@@ -39,7 +39,7 @@ _MAXIMUMS = {"new_tokens": MAX_TOKENS, "temperature": 100, "top_p": 1}
 def shared_param(name: str, **own: Any) -> Any:
     """Make the field for a shared parameter. A workload's `own` default or fingerprint keeps its runs' history."""
     default, help = _DECLARED[name]
-    return param(**{"default": default, "help": help} | own, minimum=_MINIMUMS.get(name), maximum=_MAXIMUMS.get(name))
+    return param(own.pop("default", default), help, minimum=_MINIMUMS.get(name), maximum=_MAXIMUMS.get(name), **own)
 
 
 def check_shared(config: object) -> None:
