@@ -66,7 +66,12 @@ class _OnceImported:
         if spec is not None:
             sys.meta_path.remove(self)
             execute = spec.loader.exec_module
-            spec.loader.exec_module = lambda module: execute(module) or _hide_secrets(module)
+
+            def execute_and_hide(module: Any) -> None:
+                execute(module)
+                _hide_secrets(module)
+
+            spec.loader.exec_module = execute_and_hide
         return spec
 
 
