@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -27,6 +28,7 @@ class VisibleSettings:
     nproc: int = 1
     nnodes: int = 1
     git_ref: str | None = None
+    judged_metrics: Sequence[str] = ()
 
     @property
     def world_size(self) -> int:

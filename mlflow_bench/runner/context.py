@@ -30,16 +30,24 @@ class Context:
     began_s: float = field(default_factory=time.monotonic)
 
     def case_folder(self, variant: VariantPlan) -> Path:
-        folder = self.scratch / f"case-{variant.id // len(self.plan.cases[0].variants)}"
+        holders = (index for index, case in enumerate(self.plan.cases) if variant.id in (v.id for v in case.variants))
+        folder = self.scratch / f"case-{next(holders)}"
         folder.mkdir(exist_ok=True)
         return folder
 
     def variant_job(self, variant: VariantPlan, artifacts: Path) -> VariantJob:
         """What a worker is told about a variant."""
         given = asdict(self.plan.settings) | asdict(variant.settings)
+        given["judged_metrics"] = variant.judged_metrics
         if self.plan.settings.largest and given["schedule"] == "auto":
             given["schedule"] = "sequential"  # A `prepare` hook may refuse what would not fit in lockstep.
         settings = VisibleSettings(**{each.name: given[each.name] for each in fields(VisibleSettings)})
         return VariantJob(
-            variant.id, variant.name, variant.named, settings, str(artifacts), variant.params, list(variant.chosen)
+            variant.id,
+            variant.name,
+            variant.named,
+            settings,
+            str(artifacts),
+            variant.config_params,
+            list(variant.chosen),
         )

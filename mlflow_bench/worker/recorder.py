@@ -40,7 +40,7 @@ class Recorder:
         self.n_warmup = settings.warmup
         self.n_steps = settings.steps
         self.world_size = settings.world_size
-        self.judged_metrics: tuple[str, ...] = ()
+        self.judged_metrics = tuple(settings.judged_metrics)
 
     def resolve_torch_device(self) -> str:
         """What `device` means to torch here: `cpu`, `mps` or `cuda:N`. One that is missing is refused."""
