@@ -25,6 +25,7 @@ _SUMMARIES = {
     "list": "List the workloads, or one workload's options.",
     "doctor": "Show what can run and be measured on this machine.",
     "compare": "Compare earlier runs with each other.",
+    "rerun": "Repeat a stored benchmark at its commit, and compare the two.",
     "history": "Show a metric over time, and mark where it changed.",
     "leaderboard": "Rank stored runs across machines, commits and people.",
     "report": "Write a benchmark's report, as HTML or Markdown.",
@@ -102,5 +103,5 @@ def _outlast_the_reader() -> None:
         stream = getattr(sys, name)
         if stream is getattr(sys, f"__{name}__"):
             raw = io.BufferedWriter(_Forgiving(number, "w", closefd=False))
-            encoding, errors = (stream.encoding, stream.errors) if stream else ("utf-8", "replace")
-            setattr(sys, name, io.TextIOWrapper(raw, encoding, errors, line_buffering=True))
+            encoding = stream.encoding if stream else "utf-8"
+            setattr(sys, name, io.TextIOWrapper(raw, encoding, "backslashreplace", line_buffering=True))

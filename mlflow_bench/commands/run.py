@@ -7,19 +7,21 @@ from mlflow_bench.commands.listing import show_workload
 from mlflow_bench.plan.planner import plan_from_arguments
 
 
-class _Verbatim(click.Command):
+class Verbatim(click.Command):
     """The options depend on the workload, so the planner reads them, `--` included."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         if not args or args[0].startswith("-"):
             if args and not {"-h", "--help"} & set(args):
-                raise click.UsageError("name the workload first, then its options", ctx)
+                raise click.UsageError(
+                    f"the options come last: {ctx.command_path} {' '.join(self.collect_usage_pieces(ctx)).strip()}", ctx
+                )
             return super().parse_args(ctx, ["--help"] if args else [])
         ctx.params["arguments"] = tuple(args)
         return []
 
 
-@click.command("run", cls=_Verbatim, options_metavar="")
+@click.command("run", cls=Verbatim, options_metavar="")
 @click.argument("arguments", nargs=-1, required=True, metavar="WORKLOAD|FILE.py[:NAME]|SUITE.yaml [--name value ...]")
 def command(arguments: tuple[str, ...]) -> int:
     """Run a benchmark and log it to MLflow.

@@ -1,5 +1,6 @@
 """Where the user's code is, and what `git_ref` means there: a repository, and a commit in it."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
@@ -10,8 +11,8 @@ from mlflow_bench.plan.model import Commit, Plan, VariantPlan, WorkloadSpec
 from mlflow_bench.probes.git import git, repository_of
 
 
-def locate(plan: Plan, inspector: Inspector) -> Plan:
-    """Give each variant its `code` and its `commit`."""
+def locate(plan: Plan, inspector: Inspector, pinned: Mapping[str | None, str]) -> Plan:
+    """Give each variant its `code` and its `commit`. `pinned` has the commits that some refs are to mean."""
 
     @cache
     def commit_of(code: str | None, ref: str) -> Commit:
@@ -19,6 +20,9 @@ def locate(plan: Plan, inspector: Inspector) -> Plan:
 
     def located(variant: VariantPlan) -> VariantPlan:
         code, ref = inspector.user_code(plan.workload.target, variant.config_params), variant.settings.git_ref
+        if ref is None and None in pinned:
+            variant = replace(variant, settings=replace(variant.settings, git_ref=pinned[None]))
+        ref = pinned.get(ref, ref)
         return replace(variant, code=code, commit=commit_of(code, ref) if ref else None)
 
     cases = tuple(replace(case, variants=tuple(map(located, case.variants))) for case in plan.cases)
@@ -30,6 +34,14 @@ def locate(plan: Plan, inspector: Inspector) -> Plan:
         if git(Path(each), "status", "--porcelain", "--untracked-files=no")
     ]
     return replace(plan, cases=cases, warnings=plan.warnings + warnings)
+
+
+def require_own_repository(plan: Plan) -> None:
+    own = plan.cases[0].variants[0].code or (plan.workload.file if ".py" in plan.workload.target.lower() else None)
+    if not (own and (root := repository_of(Path(own))) and git(root, "rev-parse", "HEAD")):
+        raise Refusal(
+            "save_code stores how your own code differs from its commit; put the code in git, or leave it out"
+        )
 
 
 def find_repository(workload: WorkloadSpec, code: str | None) -> Path:

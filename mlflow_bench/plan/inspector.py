@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 import time
+from collections.abc import Mapping
 from types import TracebackType
 from typing import Any
 
@@ -32,14 +33,18 @@ def find_interpreter(python: str) -> str:
 
 
 class Inspector:
-    def __init__(self, python: str | None = None) -> None:
+    def __init__(self, python: str | None = None, variables: Mapping[str, str] | None = None) -> None:
         self.python = python or sys.executable
         self._link = Link(InspectJob())
         self._output = self._link.folder / "output"
         try:
             with self._output.open("wb") as output:
                 self._process = subprocess.Popen(
-                    [self.python, BOOT, self._link.folder], stdin=subprocess.DEVNULL, stdout=output, stderr=output
+                    [self.python, BOOT, self._link.folder],
+                    stdin=subprocess.DEVNULL,
+                    stdout=output,
+                    stderr=output,
+                    env={**os.environ, **(variables or {})},
                 )
         except OSError as error:
             self._link.close()

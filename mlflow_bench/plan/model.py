@@ -2,8 +2,9 @@
 
 import shlex
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any, Literal
 
 from mlflow_bench.plan.placeholders import Placeholders
@@ -142,6 +143,7 @@ class Plan:
 
     `gates` are the gate's limits against a baseline; its budgets stay in `settings.gate`.
     `gpu_options` are the defaults for this GPU that were added to `arguments`.
+    `provenance` replaces facts that would be recorded, or removes them where it is empty.
     """
 
     workload: WorkloadSpec
@@ -153,3 +155,20 @@ class Plan:
     warnings: list[str] = field(default_factory=list)
     preloads: dict[int, tuple[str, ...]] = field(default_factory=dict)
     gpu_options: dict[str, str] = field(default_factory=dict)
+    suite_digest: str | None = None
+    provenance: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Earlier:
+    """The state of the repository when a benchmark first ran, for planning it again.
+
+    Attributes:
+        commits: What each `git_ref` meant then. None stands for the working tree.
+        place: From a path in the working tree to that file as it was then.
+        environment: The variables with which a worker imports the code of that time.
+    """
+
+    commits: Mapping[str | None, str] = field(default_factory=dict)
+    place: Callable[[Path], Path] = Path
+    environment: Mapping[str, str] = field(default_factory=dict)

@@ -14,13 +14,14 @@ from mlflow_bench.plan import checks, commits
 from mlflow_bench.plan.defaults import adapted, gpu_options
 from mlflow_bench.plan.expansion import Overrides, check_size, last, make_cases, make_variants, read_axes
 from mlflow_bench.plan.inspector import ImportFailure, Inspector, find_interpreter
-from mlflow_bench.plan.model import CasePlan, Parameter, Plan, VariantPlan, WorkloadSpec
+from mlflow_bench.plan.model import CasePlan, Earlier, Parameter, Plan, VariantPlan, WorkloadSpec
 from mlflow_bench.plan.options import STRUCTURE, RawOptions, RawValue, axes, coerce, from_code, items, to_code
 from mlflow_bench.plan.placeholders import Placeholders, names_in
 from mlflow_bench.plan.request import Request
 from mlflow_bench.plan.vocabulary import Vocabulary
-from mlflow_bench.record.params import spell
+from mlflow_bench.record.params import file_digest, spell
 from mlflow_bench.record.settings import Settings, TrialSettings
+from mlflow_bench.worker.loading import split_target
 
 
 def plan_from_arguments(arguments: Sequence[str], *, recorded: bool = False) -> Plan:
@@ -28,12 +29,13 @@ def plan_from_arguments(arguments: Sequence[str], *, recorded: bool = False) -> 
     return make_plan(Request.from_arguments(arguments), recorded=recorded)
 
 
-def make_plan(request: Request, *, recorded: bool = False) -> Plan:
+def make_plan(request: Request, *, recorded: bool = False, earlier: Earlier | None = None) -> Plan:
     """Arguments that a benchmark has `recorded` already hold whatever defaults it took for its GPU."""
-    target, suite = request.resolve()
+    earlier = earlier or Earlier()
+    target, suite = request.resolve(earlier.place)
     command_line = dict(request.options)
     with ExitStack() as stack:
-        inspector, workload = _inspect(stack, target, [suite, command_line])
+        inspector, workload = _inspect(stack, target, [suite, command_line], earlier)
         if request.passed_through:
             _pass_through(workload, command_line, request.passed_through)
         workload = _with_placeholders(workload, [suite, command_line])
@@ -52,11 +54,15 @@ def make_plan(request: Request, *, recorded: bool = False) -> Plan:
             plan = replace(again, arguments=plan.arguments, gpu_options=plan.gpu_options)
         checks.check_settings(plan)
         checks.check_with_workload(plan, inspector)
-        plan = commits.locate(plan, inspector)
+        plan = commits.locate(plan, inspector, earlier.commits)
+        if plan.settings.save_code:
+            commits.require_own_repository(plan)
         plan = replace(plan, cases=tuple(_with_environments(case, plan, inspector) for case in plan.cases))
         preloads = {
             each.id: inspector.preload(target, each.config_params) for case in plan.cases for each in case.variants
         }
+    if request.suite:
+        plan = replace(plan, suite_digest=file_digest(earlier.place(request.suite).read_bytes()))
     return replace(plan, preloads={number: modules for number, modules in preloads.items() if modules})
 
 
@@ -85,17 +91,25 @@ def _with_placeholders(workload: WorkloadSpec, layers: list[RawOptions]) -> Work
     return replace(workload, parameters=workload.parameters | added)
 
 
-def _inspect(stack: ExitStack, target: str, layers: list[RawOptions]) -> tuple[Inspector, WorkloadSpec]:
+def _inspect(
+    stack: ExitStack, target: str, layers: list[RawOptions], earlier: Earlier
+) -> tuple[Inspector, WorkloadSpec]:
     """A file that imports its framework at the top may load only under the trials' interpreter."""
-    inspector = stack.enter_context(Inspector())
+    file = split_target(target)[0]
+    variables = earlier.environment if file.lower().endswith(".py") else {}
+
+    def under(python: str | None) -> tuple[Inspector, WorkloadSpec]:
+        inspector = stack.enter_context(Inspector(python, variables))
+        workload = inspector.describe(target)
+        return inspector, replace(workload, file=file) if variables else workload
+
     try:
-        return inspector, inspector.describe(target)
+        return under(None)
     except ImportFailure:
         python = _find_python(RawValue(layers[0] | layers[1]))
         if python is None:
             raise
-    inspector = stack.enter_context(Inspector(find_interpreter(python)))
-    return inspector, inspector.describe(target)
+    return under(find_interpreter(python))
 
 
 def _find_python(given: RawValue) -> str | None:

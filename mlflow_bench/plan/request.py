@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -59,18 +59,24 @@ class Request:
         options = (f"--{name}" if given.bare else f"--{name}={_as_text(given)}" for name, given in self.options.items())
         return self.name, *options, *(("--", *self.passed_through) if self.passed_through else ())
 
-    def resolve(self) -> tuple[str, RawOptions]:
-        """Find the workload, as a worker can load it, and the options of the suite, if it is one."""
+    @property
+    def suite(self) -> Path | None:
+        return Path(self.name).expanduser() if self.name.lower().endswith((".yaml", ".yml")) else None
+
+    def resolve(self, place: Callable[[Path], Path] = Path) -> tuple[str, RawOptions]:
+        """Find the workload, as a worker can load it, and the options of the suite, if it is one.
+
+        `place` says where a file is to be read from.
+        """
         for word in self.arguments:
             if re.search("[\ud800-\udfff]", word):
                 raise Refusal(f"the argument {word!a} is not UTF-8 text; if it names a file, rename that")
-        if not self.name.lower().endswith((".yaml", ".yml")):
-            return _find_target(RawValue(self.name), Path()), {}
+        if not self.suite:
+            return _find_target(RawValue(self.name), Path(), place), {}
         from mlflow_bench.plan.suite import read_suite  # Only a suite should pay for YAML.
 
-        path = Path(self.name).expanduser()
-        workload, suite = read_suite(path)
-        return _find_target(workload, path.parent), suite
+        workload, options = read_suite(place(self.suite))
+        return _find_target(workload, self.suite.parent, place), options
 
 
 def lost_a_secret(arguments: Sequence[str]) -> bool:
@@ -84,7 +90,7 @@ def installed() -> dict[str, str]:
     return {each.name: each.value for each in entry_points(group="mlflow_bench.workloads")}
 
 
-def _find_target(given: RawValue, folder: Path) -> str:
+def _find_target(given: RawValue, folder: Path, place: Callable[[Path], Path]) -> str:
     source, name = split_target(given.value)
     if not source.lower().endswith(".py"):
         known = installed()
@@ -95,7 +101,7 @@ def _find_target(given: RawValue, folder: Path) -> str:
         raise given.refuse(f"unknown workload {given.value!r}; {hint} (or give a .py or .yaml file)")
     path = (folder / Path(source).expanduser()).absolute()
     try:
-        text = path.read_bytes()
+        text = place(path).read_bytes()
     except OSError as error:
         raise given.refuse(f"there is no file {path} to read ({error.strerror}); check the path") from None
     # Importing a training script would run it.

@@ -44,6 +44,18 @@ def facts(file: str) -> dict[str, str]:
     return {name: value for name, value in found.items() if value}
 
 
+def uncommitted(root: Path) -> dict[str, str]:
+    """Name the tracked files that differ from the commit, and give a digest of how they differ."""
+    if not (names := git(root, "diff", "-z", "--name-only", "--no-renames", "HEAD", "--")):
+        return {}
+    names_listed = list(filter(None, names.split("\0")))
+    contents = hashlib.sha256()
+    for name in names_listed:
+        with suppress(OSError), (root / name).open("rb") as file:
+            contents.update(hashlib.file_digest(file, "sha256").digest())
+    return {"git_changes": ", ".join(names_listed), "git_changes_digest": contents.hexdigest()[:12]}
+
+
 def repository_of(path: Path) -> Path | None:
     """The top of the working tree that holds a file or folder, which need not exist."""
     path = path.resolve()

@@ -1,8 +1,11 @@
 """How a parameter's value is written in params, labels and fingerprints."""
 
+import hashlib
 from collections.abc import Mapping
 
 _LONG_LABEL = 40
+# In provenance, it is followed by the path of a file that a trial read.
+FILE_FACT = "file."
 
 
 def normalize(name: str) -> str:
@@ -14,6 +17,10 @@ def spell(value: object) -> str:
     if isinstance(value, (list, tuple)):
         return ",".join(map(spell, value))
     return str(value).lower() if value is None or isinstance(value, bool) else str(value)
+
+
+def file_digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:12]
 
 
 def case_label(values: Mapping[str, object]) -> str:

@@ -94,6 +94,9 @@ class Settings:
         False, "run one more trial of each variant under a profiler; it does not count in the timings"
     )
     output: str | None = setting(None, "also write the result as JSON to this file or folder")
+    save_code: bool = setting(
+        False, "also store your uncommitted changes, so that `mlflow-bench rerun` can repeat them"
+    )
     run_name: str | None = setting(None, "the name of the parent run in MLflow")
     offline: bool = setting(False, "contact no MLflow store; `mlflow-bench sync` uploads the result later")
     exclusive: bool = setting(True, "wait while another benchmark uses this machine's CPU or the same GPU")

@@ -3,12 +3,14 @@
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
+from pathlib import Path
 
+from mlflow_bench.errors import Refusal
 from mlflow_bench.plan.model import Plan
-from mlflow_bench.probes import machine
+from mlflow_bench.probes import git, machine
 from mlflow_bench.probes.energy.sensors import open_sensors
-from mlflow_bench.record.events import Status
-from mlflow_bench.record.params import case_label
+from mlflow_bench.record.events import Environment, Header, Status, Warned
+from mlflow_bench.record.params import FILE_FACT, case_label
 from mlflow_bench.results.completed import read_completed
 from mlflow_bench.results.journal import Journal, read_journal
 from mlflow_bench.results.layout import Layout
@@ -19,10 +21,11 @@ from mlflow_bench.runner.context import Context
 from mlflow_bench.runner.exclusion import alone
 from mlflow_bench.runner.forking import Forker
 from mlflow_bench.runner.guardian import guarding
-from mlflow_bench.runner.header import code_facts, header_of
+from mlflow_bench.runner.header import code_facts, header_of, working_tree
 from mlflow_bench.runner.nodes import Followers, follow
 from mlflow_bench.runner.preparation import prepare
 from mlflow_bench.runner.progress import Progress, say
+from mlflow_bench.runner.saved_code import PATCH, save_patch
 from mlflow_bench.runner.signals import Interrupted, Stop
 from mlflow_bench.temporary import TemporaryFolder
 
@@ -75,7 +78,31 @@ def measure(
     finally:
         context.progress.close()
         followers.dismiss(status)
+    if context.plan.settings.save_code:
+        _save_code(context)
     return status
+
+
+def _save_code(context: Context) -> None:
+    """After the trials, which say what new files they read."""
+    if (root := working_tree(context.plan)) is None:
+        return
+    events = list(read_journal(context.layout.journal, steps=False))
+    facts = [
+        each.provenance if isinstance(each, Header) else each.facts
+        for each in events
+        if isinstance(each, (Header, Environment))
+    ]
+    read = {Path(name.removeprefix(FILE_FACT)) for each in facts for name in each if name.startswith(FILE_FACT)}
+    try:
+        if git.uncommitted(root).get("git_changes_digest") != facts[0].get("git_changes_digest"):
+            raise Refusal("the working tree changed while the benchmark ran")
+        if left_out := save_patch(root, read, context.layout.artifacts(0) / PATCH):
+            raise Refusal(f"these are over 1 MiB, or seem to hold a secret: {', '.join(left_out)}")
+    except Refusal as problem:
+        context.journal.append(
+            Warned(f"not all code was saved: {problem}", variant=context.plan.cases[0].variants[0].id)
+        )
 
 
 def join(plan: Plan, stop: Stop) -> str:

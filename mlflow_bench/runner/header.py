@@ -13,6 +13,7 @@ from mlflow_bench.limits import percentage
 from mlflow_bench.plan.model import Plan
 from mlflow_bench.probes import git, machine
 from mlflow_bench.record.events import Facts, Header, PlannedCase
+from mlflow_bench.record.params import FILE_FACT
 from mlflow_bench.record.settings import Settings
 from mlflow_bench.results.layout import Layout
 
@@ -54,8 +55,14 @@ def header_of(plan: Plan, layout: Layout) -> Header:
         file=code[0] if len({git.repository_of(Path(each)) for each in code}) == 1 else None,
         command=["mlflow-bench", "run", *plan.arguments],
     )
+    facts = header.provenance | plan.provenance
+    if (root := working_tree(plan)) and "git_commit" in facts:
+        facts |= git.uncommitted(root)
+    if plan.suite_digest:
+        facts[FILE_FACT + plan.arguments[0]] = plan.suite_digest
     return replace(
         header,
+        provenance={name: value for name, value in facts.items() if value or name not in plan.provenance},
         arguments=list(plan.arguments),
         folder=os.getcwd(),
         code_digest=code_digest(plan),
@@ -64,6 +71,12 @@ def header_of(plan: Plan, layout: Layout) -> Header:
         model_parameter=plan.workload.model_parameter,
         warnings=plan.warnings,
     )
+
+
+def working_tree(plan: Plan) -> Path | None:
+    """Find the repository whose files are measured as they are, and not at a commit."""
+    files = (v.code or plan.workload.file for case in plan.cases for v in case.variants if not v.commit)
+    return git.repository_of(Path(file)) if (file := next(files, None)) else None
 
 
 def code_digest(plan: Plan) -> str:

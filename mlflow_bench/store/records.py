@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from statistics import fmean
 
 from mlflow_bench.record.metrics import split_statistic
-from mlflow_bench.record.params import spell
+from mlflow_bench.record.params import FILE_FACT, spell
 from mlflow_bench.report import document, figures, markdown
 from mlflow_bench.report.ranking import case_winners, leads
 from mlflow_bench.results.model import GateCheck, Result, Round, VariantResult
@@ -214,4 +214,5 @@ def fit(text: str) -> str:
 
 
 def _cut(tags: dict[str, str]) -> dict[str, str]:
-    return {name: fit(text) for name, text in tags.items()}
+    """Files' digests are only in the result, since a path need not be a valid key."""
+    return {name: fit(text) for name, text in tags.items() if not name.startswith(f"bench.{FILE_FACT}")}

@@ -1,4 +1,4 @@
-"""Provenance that only the measured process knows: its interpreter, packages, threads and BLAS."""
+"""Provenance that only the measured process knows: its interpreter, packages, threads, BLAS and files."""
 
 from __future__ import annotations
 
@@ -6,21 +6,27 @@ import os
 import platform
 import re
 import sys
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from mlflow_bench.record.params import FILE_FACT, file_digest
+from mlflow_bench.worker import checkout
+from mlflow_bench.worker.loading import is_users
 
 _BLAS = re.compile(r"(lib)?(scipy_)?(openblas|mkl_rt|blis|c?blas|flexiblas|nvpl_blas|armpl)", re.IGNORECASE)
-_VARIABLES = (
-    "OMP_NUM_THREADS",
-    "MKL_NUM_THREADS",
-    "OPENBLAS_NUM_THREADS",
-    "OPENBLAS_CORETYPE",
-    "CUDA_VISIBLE_DEVICES",
-    "HIP_VISIBLE_DEVICES",
-    "PYTORCH_ALLOC_CONF",
-    "PYTORCH_CUDA_ALLOC_CONF",
-    "TORCHDYNAMO_DISABLE",
-    "MLX_MAX_OPS_PER_BUFFER",
-    "MLX_MAX_MB_PER_BUFFER",
+# Variables that can change speed or memory. Those of torchrun and of rendezvous only differ from trial to trial.
+_VARIABLE = re.compile(
+    r"(?!TORCHELASTIC_|NCCL_COMM_ID)"
+    r"(G?OMP_|KMP_|MKL_|OPENBLAS_|BLIS_|VECLIB_|NUMEXPR_|RAYON_|(ONE)?DNNL?_|ATEN_|(PY)?TORCH|TRITON_|MLX_|MTL_|XLA_|JAX_"
+    r"|CUDA_|CUBLAS|CUDNN_|NVIDIA_TF32|NVTE_|[NR]CCL_|GLOO_|HIP_|HSA_|ROCR_|MIOPEN_|VLLM_|SGLANG_|GGML_|(TC)?MALLOC_"
+    r"|GLIBC_TUNABLES$|LD_PRELOAD$|TOKENIZERS_PARALLELISM$|PYTHON(MALLOC|OPTIMIZE|_GIL|_JIT)$)[A-Za-z0-9_]*",
+    re.ASCII,
 )
+_CODE_AND_CONFIG = (".py", ".sh", ".json", ".yaml", ".yml", ".toml", ".ini", ".cfg", ".conf", ".gin", ".jsonnet")
+_LARGEST_FILE = 2**20  # A larger one is data.
+_MOST_FILES = 200
 
 
 def packages() -> dict[str, str]:
@@ -42,7 +48,7 @@ def facts() -> dict[str, str]:
     found = {"python": platform.python_version(), "python_executable": sys.executable}
     if hasattr(os, "sched_getaffinity"):
         found["cpu_affinity"] = ",".join(map(str, sorted(os.sched_getaffinity(0))))
-    found |= {f"env.{name}": os.environ[name] for name in _VARIABLES if name in os.environ}
+    found |= {f"env.{name}": value for name, value in sorted(os.environ.items()) if _VARIABLE.fullmatch(name)}
     if threads := os.environ.get("OMP_NUM_THREADS") or _usable_cpus():
         found["threads"] = str(threads)
     if blas := _loaded_blas():
@@ -68,3 +74,53 @@ def _loaded_blas() -> str:
     except OSError:
         return ""
     return ", ".join(sorted(name for name in names if _BLAS.match(name)))
+
+
+class FileWatch:
+    """Notes the user's code and config files that this process reads, and those that its parameters name.
+
+    Files count if they lie in the project, or beside one that is named. Those that the process writes are output.
+    """
+
+    def __init__(self, params: Iterable[Any]) -> None:
+        self._start = Path.cwd()
+        self._project = next(
+            (each for each in (self._start, *self._start.parents) if (each / ".git").exists()), self._start
+        )
+        words = [word for each in params if isinstance(each, str) for word in (each, *re.split(r"""[\s='"]+""", each))]
+        named = (os.path.abspath(os.path.expanduser(word)) for word in words if word.endswith(_CODE_AND_CONFIG))
+        self._named = set(filter(os.path.isfile, named))
+        self._read: set[str] = set()
+        self._written: set[str] = set()
+        sys.addaudithook(self._note)
+
+    def facts(self) -> dict[str, str]:
+        """Their digests, by their paths from the folder in which the trial began."""
+        # A module is read from its cached bytecode. Asking a lazy module for an attribute would import it.
+        spaces = (
+            object.__getattribute__(each, "__dict__")
+            for each in list(sys.modules.values())
+            if isinstance(each, type(sys))
+        )
+        modules = {file for space in spaces if isinstance(file := space.get("__file__"), str) and file.endswith(".py")}
+        places = {self._project, *(Path(each).parent for each in self._named)}
+        found: dict[str, str] = {}
+        for path in map(Path, sorted(filter(is_users, (self._named | self._read | modules) - self._written))):
+            inside = [path.relative_to(place).parts[:-1] for place in places if path.is_relative_to(place)]
+            if len(found) < _MOST_FILES and any(not any(part.startswith(".") for part in each) for each in inside):
+                name = os.path.relpath(path, self._start) if path.is_relative_to(self._project) else self._outside(path)
+                with suppress(OSError):
+                    if path.is_file() and path.stat().st_size <= _LARGEST_FILE:
+                        found[FILE_FACT + name] = file_digest(path.read_bytes())
+        return found
+
+    def _outside(self, path: Path) -> str:
+        commit = checkout.active()
+        return str(commit.take(path) if commit else path)
+
+    def _note(self, event: str, arguments: tuple[Any, ...]) -> None:
+        if event == "open" and not isinstance(arguments[0], int):
+            with suppress(OSError, TypeError, ValueError):
+                if (name := os.fsdecode(arguments[0])).endswith(_CODE_AND_CONFIG):
+                    writes = (arguments[2] or 0) & (os.O_WRONLY | os.O_RDWR)
+                    (self._written if writes else self._read).add(os.path.abspath(name))

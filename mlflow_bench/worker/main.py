@@ -187,8 +187,13 @@ def _prepare(channel: Channel, job: PrepareJob) -> None:
 def _run_trial(channel: Channel, job: TrialJob, rank: int, local_rank: int, logs: Path) -> None:
     if rank == 0:
         channel.emit(Environment(environment.facts(), environment.packages()))
-    workload = load(job.target)
     variant = job.variant
+    # In one round only, since the watch cannot be taken off again.
+    is_watched = (rank, job.round) == (0, 0)
+    files = environment.FileWatch(variant.params.values()) if is_watched and search_path(job.target) else None
+    workload = load(job.target)
+    if is_watched and workload.user_code and not files:
+        files = environment.FileWatch(variant.params.values())
     loop = PacedLoop(channel, variant.settings)
     loop.metrics = Metrics(workload.metrics)
 
@@ -196,7 +201,7 @@ def _run_trial(channel: Channel, job: TrialJob, rank: int, local_rank: int, logs
         def conclude() -> None:
             if problem:
                 raise problem
-            _conclude(channel, loop, trial)
+            _conclude(channel, loop, trial, files)
 
         os._exit(_reporting(channel, conclude))
 
@@ -220,10 +225,10 @@ def _run_trial(channel: Channel, job: TrialJob, rank: int, local_rank: int, logs
         trial.effective(**{name: value for name, value in params.items() if name not in variant.chosen})
         trial.describe(git_commit=commit.commit, git_dirty="false", git_branch=variant.settings.git_ref)
     workload(build_config(workload, params), trial)
-    _conclude(channel, loop, trial)
+    _conclude(channel, loop, trial, files)
 
 
-def _conclude(channel: Channel, loop: PacedLoop, trial: Trial) -> None:
+def _conclude(channel: Channel, loop: PacedLoop, trial: Trial, files: environment.FileWatch | None) -> None:
     loop.close()
     if commit := checkout.active():
         commit.check_files()
@@ -233,5 +238,5 @@ def _conclude(channel: Channel, loop: PacedLoop, trial: Trial) -> None:
     if wanted not in ("auto", used) and not (wanted == "gpu" and used != "cpu"):
         raise Refusal(f"device={trial.device}, but the workload computed on {used}; have it call trial.use_torch()")
     if trial.rank == 0:
-        channel.emit(Environment(environment.facts()))
+        channel.emit(Environment(environment.facts() | (files.facts() if files else {})))
     ranks.leave()
