@@ -17,14 +17,14 @@ from mlflow_bench.probes.host import cpu_name, memory_bytes
 
 def inventory() -> list[dict[str, str]]:
     """Each accelerator's `name`, `uuid`, `memory_mib`, `driver` and `power_limit_w`, as far as they are known."""
-    found = [_describe(card) for card in _all_cards()]
+    found = [_describe(card) for card in all_cards()]
     if sys.platform == "darwin" and platform.machine() == "arm64":
         found.append({"name": cpu_name(), "memory_mib": str(memory_bytes() // MIB)})
     return found
 
 
 def watch_gpus(accelerators: Sequence[Mapping[str, str]]) -> GpuWatch:
-    return GpuWatch(match(accelerators, _all_cards())[0] if accelerators else [])
+    return GpuWatch(match(accelerators, all_cards())[0] if accelerators else [])
 
 
 class GpuWatch:
@@ -91,7 +91,7 @@ class GpuWatch:
         return len(listed) > len(family)
 
 
-def _all_cards() -> list[Card]:
+def all_cards() -> list[Card]:
     return [*(attempt(nvidia.find_cards) or ()), *(attempt(amd.find_cards) or ())]
 
 

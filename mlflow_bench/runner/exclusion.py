@@ -2,7 +2,6 @@
 
 import fcntl
 import os
-import re
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -10,6 +9,7 @@ from pathlib import Path
 
 from mlflow_bench.plan.model import Plan
 from mlflow_bench.probes import gpu
+from mlflow_bench.probes.cards.card import visible
 from mlflow_bench.record.worker_jobs import MARK
 
 _WAITING = (
@@ -65,17 +65,14 @@ def _open(name: str) -> int:
 
 def _gpus(plan: Plan) -> set[str]:
     """The cards of a benchmark that runs on nothing else; empty if it may compute on the CPU."""
-    cards = gpu.inventory()
-    listed = os.environ.get("CUDA_VISIBLE_DEVICES", os.environ.get("HIP_VISIBLE_DEVICES"))
-    visible = [str(n) for n in range(len(cards))] if listed is None else re.findall(r"[\w-]+", listed)
+    cards = gpu.all_cards()
+    shown, picked = visible(cards), {"CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"} & os.environ.keys()
     used = set()
     for settings in (variant.settings for case in plan.cases for variant in case.variants):
         kind, _, index = settings.device.partition(":")
-        own = visible[int(index or 0) :][: settings.nproc]
+        own = shown[int(index or 0) :][: settings.nproc]
         # `auto` may mean the CPU, unless the user has picked cards.
-        if not (cards and own and (kind in ("cuda", "gpu") or (kind == "auto" and listed))):
+        if not (own and (kind in ("cuda", "gpu") or (kind == "auto" and picked))):
             return set()
-        for name in own:
-            by_uuid = (str(n) for n, card in enumerate(cards) if card.get("uuid", "").startswith(name))
-            used.add(name if name.isdigit() else next(by_uuid, name))
+        used |= {str(cards.index(card)) for card in own}
     return used

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TypeVar
@@ -96,6 +97,23 @@ class Card(ABC):
 
     def is_partitioned(self) -> bool:
         return False
+
+
+def visible(cards: Sequence[Card]) -> list[Card]:
+    """The cards that a child process may use, in the order of `device=cuda:N`. They are named by number or UUID."""
+    listed = os.environ.get("CUDA_VISIBLE_DEVICES", os.environ.get("HIP_VISIBLE_DEVICES"))
+    if listed is None:
+        return list(cards)
+    found = []
+    for name in map(str.strip, listed.split(",")):
+        if name.isdecimal():
+            named = list(cards[int(name) :])
+        else:
+            named = [card for card in cards if name and (attempt(card.uuid) or "").startswith(name)]
+        if not named:  # As CUDA does, at -1 for example.
+            break
+        found.append(named[0])
+    return found
 
 
 def match(accelerators: Iterable[Mapping[str, str]], cards: Sequence[Card]) -> tuple[list[Card], list[str]]:

@@ -9,8 +9,11 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from mlflow_bench import Refusal, Trial
+from mlflow_bench.probes.cards import nvidia_cards
 
 _POLL_S = 0.05
+_OF_SRUN = ("SLURM_", "SLURMD_", "PMI_", "PMIX_")
+_OF_THE_USER = ("PMIX_HOSTNAME", "PMIX_MCA_")
 
 
 class Cards:
@@ -18,42 +21,44 @@ class Cards:
 
     def __init__(self, trial: Trial) -> None:
         self._trial = trial
-        self._nvml: Any = None
-        self._handles: list[Any] = []
-        self._used: set[int] = set()
-        if trial.device != "cpu":
-            self._open()
+        self._all = [] if trial.device == "cpu" else nvidia_cards(visible_only=False)
+        self._visible = nvidia_cards() if self._all else []
+        self._used: dict[str, str] = {}
         kind, _, index = trial.device.partition(":")
-        if kind == "mps" or (kind in ("gpu", "cuda") and not self._handles):
+        if kind == "mps" or (kind in ("gpu", "cuda") and not self._all):
             raise Refusal(
                 f"device={trial.device} needs an NVIDIA GPU and nvidia-ml-py; the command picks its own device"
             )
         if kind in ("gpu", "cuda"):
-            self._use({self._visible(int(index or 0))})
-        elif self._handles and not trial.n_warmup:
+            if not (named := self._visible[int(index or 0) :][:1]):
+                raise Refusal(f"device={trial.device} is no card here; check nvidia-smi and CUDA_VISIBLE_DEVICES")
+            self._use(named)
+        elif self._all and not trial.n_warmup:
             trial.warn("with warmup=0 the command's GPU is not found, so it is not measured; add device=cuda:N")
 
     @property
     def present(self) -> bool:
         """Whether the child may use any card."""
-        return bool(self._handles) and os.environ.get("CUDA_VISIBLE_DEVICES") not in ("", "-1")
+        return bool(self._all) and os.environ.get("CUDA_VISIBLE_DEVICES") not in ("", "-1")
 
     def only_chosen(self) -> dict[str, str]:
         """The variables that hide from a child the cards that `device` does not name."""
         if self._trial.device == "auto":
             return {}
-        return {"CUDA_DEVICE_ORDER": "PCI_BUS_ID", "CUDA_VISIBLE_DEVICES": ",".join(map(str, self._used))}
+        numbers = [str(at) for at, card in enumerate(self._all) if card.uuid() in self._used]
+        return {"CUDA_DEVICE_ORDER": "PCI_BUS_ID", "CUDA_VISIBLE_DEVICES": ",".join(numbers)}
 
     @contextmanager
     def watch(self) -> Iterator[None]:
-        if not self._handles or self._trial.device != "auto":
+        if not self._all or self._trial.device != "auto":
             yield
             return
-        before, ended, used = [self._pids(handle) for handle in self._handles], threading.Event(), set(self._used)
+        before, ended = {card: _pids(card) for card in self._all}, threading.Event()
+        used: set[Any] = set()
 
         def poll() -> None:
             while not ended.wait(_POLL_S):
-                used.update(at for at, each in enumerate(self._handles) if self._pids(each) - before[at])
+                used.update(card for card in self._all if _pids(card) - before[card])
 
         thread = threading.Thread(target=poll)
         thread.start()
@@ -63,39 +68,23 @@ class Cards:
             ended.set()
             thread.join()
         if used:
-            self._use(used)
+            self._use([card for card in self._all if card in used])
 
-    def _open(self) -> None:
-        try:
-            import pynvml
-        except ImportError:
-            return
-        self._nvml = pynvml
-        with suppress(pynvml.NVMLError):
-            pynvml.nvmlInit()
-            for index in range(pynvml.nvmlDeviceGetCount()):
-                with suppress(pynvml.NVMLError):  # A scheduler may deny access to other jobs' cards.
-                    self._handles.append(pynvml.nvmlDeviceGetHandleByIndex(index))
+    def _use(self, cards: list[Any]) -> None:
+        self._used |= {card.uuid(): card.name() for card in cards}
+        self._trial.use_external_gpus(self._used)
 
-    def _visible(self, index: int) -> int:
-        listed = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(len(self._handles))))).split(",")
-        name = listed[index].strip() if index < len(listed) else ""
-        for at, handle in enumerate(self._handles):
-            if name == str(at) or (name.startswith("GPU-") and self._nvml.nvmlDeviceGetUUID(handle).startswith(name)):
-                return at
-        raise Refusal(f"device={self._trial.device} is no card here; check nvidia-smi and CUDA_VISIBLE_DEVICES")
 
-    def _pids(self, handle: Any) -> set[int]:
-        """Less those of another user. In a container, ours may be listed under the host's ids."""
-        with suppress(self._nvml.NVMLError):
-            listed = self._nvml.nvmlDeviceGetComputeRunningProcesses(handle)
-            return {each.pid for each in listed if not _is_another_users(each.pid)}
-        return set()
+def of_srun(variable: str) -> bool:
+    """With these variables, Open MPI takes a process for a rank that srun started, and aborts."""
+    return variable.startswith(_OF_SRUN) and not variable.startswith(_OF_THE_USER)
 
-    def _use(self, indexes: set[int]) -> None:
-        self._used = indexes
-        handles, nvml = [self._handles[at] for at in sorted(indexes)], self._nvml
-        self._trial.use_external_gpus({nvml.nvmlDeviceGetUUID(each): nvml.nvmlDeviceGetName(each) for each in handles})
+
+def _pids(card: Any) -> set[int]:
+    """Less those of another user. In a container, ours may be listed under the host's ids."""
+    with suppress(Exception):
+        return {pid for pid in card.process_bytes() if not _is_another_users(pid)}
+    return set()
 
 
 def _is_another_users(pid: int) -> bool:

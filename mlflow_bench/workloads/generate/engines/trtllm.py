@@ -27,14 +27,13 @@ from mlflow_bench.workloads.generate.engines.trtllm_build import (
     saved_engine,
 )
 from mlflow_bench.workloads.generate.prompts import Batch
+from mlflow_bench.workloads.shared.gpus import of_srun
 from mlflow_bench.workloads.shared.models import ModelFiles, explain
 
 T = TypeVar("T")
 
 _INSTALL = "install it as projects/generate/README.md says, and give its interpreter as --trtllm.python PATH"
 _ENGINE_TOP_K = 1024
-_OF_SRUN = ("SLURM_", "SLURMD_", "PMI_", "PMIX_")
-_OF_THE_USER = ("PMIX_HOSTNAME", "PMIX_MCA_")
 
 
 def check_machine(variant: Variant[Config]) -> None:
@@ -226,8 +225,7 @@ def _survey() -> Installation:
 def _set_environment(device: str) -> None:
     """TensorRT-LLM takes the first card that it sees, so this must come before CUDA and MPI start."""
     os.environ.setdefault("TRTLLM_NO_USAGE_STATS", "1")
-    # With these, Open MPI takes the process for a rank that srun started, and aborts. The user's own settings stay.
-    for name in [name for name in os.environ if name.startswith(_OF_SRUN) and not name.startswith(_OF_THE_USER)]:
+    for name in list(filter(of_srun, os.environ)):
         del os.environ[name]
     if index := device.partition(":")[2]:
         visible = os.environ.get("CUDA_VISIBLE_DEVICES")
