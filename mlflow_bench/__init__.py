@@ -14,10 +14,10 @@ if TYPE_CHECKING:
     from mlflow_bench.programs import ProgramError
     from mlflow_bench.record.metrics import Metric
     from mlflow_bench.record.tool_results import read_tool_results
-    from mlflow_bench.worker.definition import Workload, param, workload
+    from mlflow_bench.worker.definition import Asked, Workload, param, workload
     from mlflow_bench.worker.gpu_defaults import Gpu, GpuDefaults
     from mlflow_bench.worker.host_memory import free_host_bytes
-    from mlflow_bench.worker.overlap import Call, Finished, Load
+    from mlflow_bench.worker.overlap import Call, Finished, Load, Outcome
     from mlflow_bench.worker.recorder import Case, Variant
     from mlflow_bench.worker.step import Step
     from mlflow_bench.worker.trial import Trial
@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 __version__ = "0.2.0"
 # BenchCallback is public too. It needs transformers, which `import *` and `help` must not.
 __all__ = [
+    "Asked",
     "BenchmarkResult",
     "Call",
     "Case",
@@ -34,6 +35,7 @@ __all__ = [
     "GpuDefaults",
     "Load",
     "Metric",
+    "Outcome",
     "ProgramError",
     "Refusal",
     "Step",
@@ -50,6 +52,7 @@ __all__ = [
 ]
 
 _MODULES = {
+    "Asked": "worker.definition",
     "BenchCallback": "inline.callback",
     "BenchmarkResult": "api",
     "Call": "worker.overlap",
@@ -60,6 +63,7 @@ _MODULES = {
     "GpuDefaults": "worker.gpu_defaults",
     "Load": "worker.overlap",
     "Metric": "record.metrics",
+    "Outcome": "worker.overlap",
     "ProgramError": "programs",
     "Refusal": "errors",
     "Step": "worker.step",

@@ -9,9 +9,11 @@ import queue
 import random
 import threading
 import time
-from collections.abc import Awaitable, Callable, Coroutine, Iterator
+from bisect import bisect
+from collections.abc import Awaitable, Callable, Coroutine, Iterator, Sequence
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Generic, TypeVar
 
 from mlflow_bench.errors import Refusal
@@ -19,9 +21,14 @@ from mlflow_bench.errors import Refusal
 T = TypeVar("T")
 _TICK_S = 0.01
 _PROGRESS_S = 1.0
+_MOST_GAPS = 10_000
+# How much of a replay a warm-up step plays.
+_OPENING_S = 4.0
+# A step ends with this many times its calls in failures, so that it ends though nothing is served.
+_MOST_FAILED = 4
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Call(Generic[T]):
     """One finished call. Its times are readings of `time.perf_counter`.
 
@@ -29,16 +36,34 @@ class Call(Generic[T]):
         index: Counts from 0, in the order in which calls were due.
         due_s: When it should have begun. Time it from here, and any wait in the client counts too.
         value: What it returned.
+        ahead: The calls that were in flight when it began.
     """
 
     index: int
     due_s: float
     end_s: float
     value: T
+    ahead: int = 0
 
     @property
     def latency_ms(self) -> float:
         return 1000 * (self.end_s - self.due_s)
+
+
+@dataclass(frozen=True)
+class Outcome(Generic[T]):
+    """What a call returns in place of its value, to say what follows it.
+
+    Attributes:
+        then: Makes the same user's next call, such as the next turn of a conversation.
+        pause_s: How long that user waits before any next call.
+        failed: The call did no work, so it does not fill a step.
+    """
+
+    value: T
+    then: Callable[[], Awaitable[T | Outcome[T]]] | None = None
+    pause_s: float = 0.0
+    failed: bool = False
 
 
 @dataclass(frozen=True)
@@ -61,24 +86,32 @@ class Finished(Generic[T]):
 
 @dataclass(frozen=True, kw_only=True)
 class Load:
-    """How calls arrive. Give `concurrency` or `rate`.
+    """How calls arrive. Give `concurrency`, `rate` or `times_s`.
 
     Attributes:
         concurrency: So many calls are in flight: each is replaced as it finishes.
         rate: Calls a second, at random (Poisson) times, however many are in flight.
+        times_s: When each call is due, in rising order. The measured steps hold exactly these calls, from the first to
+            the end of the last. Each warm-up step plays their beginning, and each play has `len(times_s)` indexes.
         per_step: The least number of calls in a step. It is rounded up to a multiple of `concurrency`.
         ramp_s: With `concurrency`, the first calls are spread over this time, so that they do not move as one wave.
+        burstiness: With `rate`, the shape of the gaps' gamma distribution. 1 is Poisson, and less is burstier.
     """
 
     concurrency: int | None = None
     rate: float | None = None
+    times_s: Sequence[float] = field(default=(), repr=False)
     per_step: int = 1
     ramp_s: float = 0.0
+    burstiness: float = 1.0
 
     def __post_init__(self) -> None:
-        given = [each for each in (self.concurrency, self.rate) if each is not None]
-        if len(given) != 1 or not 0 < given[0] < math.inf or self.per_step < 1:
-            raise Refusal(f"a Load needs either concurrency or rate above 0, and a per_step of 1 or more; got {self}")
+        given = [each for each in (self.concurrency, self.rate, len(self.times_s) or None) if each is not None]
+        if len(given) != 1 or not 0 < given[0] < math.inf or self.per_step < 1 or self.burstiness <= 0:
+            raise Refusal(
+                "a Load needs either concurrency or rate above 0, or times_s, "
+                f"with a per_step of 1 or more and a burstiness above 0; got {self}"
+            )
 
     @property
     def step_calls(self) -> int:
@@ -87,34 +120,40 @@ class Load:
         return math.ceil(self.per_step / whole) * whole
 
 
-Work = Callable[[int], Awaitable[T]]
+Work = Callable[[int], Awaitable[T | Outcome[T]]]
 
 
 class _Driver(Generic[T]):
     """Runs on an event loop in a thread of its own, so that the load goes on while the trial talks to the runner."""
 
-    def __init__(self, work: Work[T], load: Load, seed: str) -> None:
+    def __init__(self, work: Work[T], load: Load, seed: str, warmup: int, steps: int) -> None:
         self.steps: queue.SimpleQueue[Finished[T] | BaseException] = queue.SimpleQueue()
         self.finished = 0
+        self.wanted = 0
         self._work = work
         self._load = load
+        self._warmup = warmup
+        self._measured = steps
         self._random = random.Random(seed)
         self._tasks: set[asyncio.Task[None]] = set()
         self._stopped = False
         self._indexes = itertools.count()
+        self._users = itertools.count()
         self._open: dict[int, None] = {}  # In the order of their indexes.
         self._calls: list[Call[T]] = []
-        self._owed = load.step_calls
+        self._failed = self._cuts = 0
         self._start_s = self._start_cpu_s = self._waited_s2 = 0.0
 
     async def run(self, within: AbstractAsyncContextManager[Any] | None, stop: Awaitable[object]) -> None:
         async with AsyncExitStack() as stack:
             if within is not None:
                 await stack.enter_async_context(within)
-            self._start_s, self._start_cpu_s = time.perf_counter(), time.thread_time()
+            self._begin_step(time.perf_counter())
             self._spawn(self._watch_lag())
             if self._load.rate:
                 self._spawn(self._arrive(self._load.rate))
+            elif len(self._load.times_s):
+                self._spawn(self._replay(self._load.times_s))
             for place in range(count := self._load.concurrency or 0):
                 self._spawn(self._keep_busy(self._load.ramp_s * place / count))
             await stop
@@ -123,7 +162,7 @@ class _Driver(Generic[T]):
                 task.cancel()
             await asyncio.gather(*self._tasks, return_exceptions=True)
 
-    def _spawn(self, coroutine: Coroutine[Any, Any, None]) -> None:
+    def _spawn(self, coroutine: Coroutine[Any, Any, Any]) -> None:
         task = asyncio.create_task(coroutine)
         self._tasks.add(task)
         task.add_done_callback(self._reap)
@@ -140,37 +179,85 @@ class _Driver(Generic[T]):
         while not self._stopped:
             loop_ran = asyncio.Event()
             asyncio.get_running_loop().call_soon(loop_ran.set)
-            await self._call(self._begin(), time.perf_counter())
+            if pause_s := await self._serve_user(next(self._users), time.perf_counter()):
+                await asyncio.sleep(pause_s)
             await loop_ran.wait()  # It holds up only a call that never waited, which would keep the loop to itself.
 
     async def _arrive(self, rate: float) -> None:
+        """The gaps of the warm-up, and those of the steps, are scaled to the rate. Chance would move it by percents."""
         due_s = self._start_s
-        while True:
-            self._spawn(self._call(self._begin(), due_s))
-            due_s += self._random.expovariate(rate)
-            await _sleep_until(due_s)
+        for steps in itertools.chain([max(self._warmup, 1)], itertools.repeat(self._measured)):
+            count = min(steps * self._load.step_calls, _MOST_GAPS)
+            gaps = [self._random.gammavariate(self._load.burstiness, 1) or 1e-300 for _ in range(count)]
+            scale_s = count / rate / sum(gaps)
+            for gap in gaps:
+                self._spawn(self._serve_user(next(self._users), due_s))
+                due_s += gap * scale_s
+                await _sleep_until(due_s)
 
-    def _begin(self) -> int:
-        index = next(self._indexes)
+    async def _replay(self, times_s: Sequence[float]) -> None:
+        opening = min(bisect(times_s, times_s[0] + _OPENING_S), len(times_s) // self._measured)
+        for play in itertools.count():
+            while self.wanted <= self._cuts:
+                await asyncio.sleep(_TICK_S)
+            count, steps = (opening, 1) if play < self._warmup else (len(times_s), self._measured)
+            await self._play(times_s[:count], play * len(times_s), steps)
+
+    async def _play(self, times_s: Sequence[float], first: int, steps: int) -> None:
+        ends = {len(times_s) * (step + 1) // steps for step in range(steps)}
+        users, over = itertools.count(1), asyncio.Event()
+
+        async def serve(index: int, due_s: float) -> None:
+            await self._serve_user(index, due_s)
+            if (served := next(users)) in ends:
+                self._cut(time.perf_counter())
+            if served == len(times_s):
+                over.set()
+
+        self._begin_step(start_s := time.perf_counter())
+        for index, at_s in enumerate(times_s, first):
+            await _sleep_until(due_s := start_s + at_s - times_s[0])
+            self._spawn(serve(index, due_s))
+        await over.wait()
+
+    async def _serve_user(self, user: int, due_s: float) -> float:
+        """Make a call and those that follow from it. Returns the pause after the last."""
+        outcome = await self._call(partial(self._work, user), due_s)
+        while outcome.then:
+            await _sleep_until(due_s := time.perf_counter() + outcome.pause_s)
+            outcome = await self._call(outcome.then, due_s)
+        return outcome.pause_s
+
+    async def _call(self, work: Callable[[], Awaitable[T | Outcome[T]]], due_s: float) -> Outcome[T]:
+        index, ahead = next(self._indexes), len(self._open)
         self._open[index] = None
-        return index
-
-    async def _call(self, index: int, due_s: float) -> None:
-        value = await self._work(index)
+        value = await work()
         end_s = time.perf_counter()
+        outcome = value if isinstance(value, Outcome) else Outcome(value)
         del self._open[index]
         self.finished += 1
-        self._calls.append(Call(index, due_s, end_s, value))
-        # A step also waits for its share of the earliest calls, or one that hangs would never be seen.
-        if len(self._calls) >= self._load.step_calls and next(iter(self._open), self._owed) >= self._owed:
+        self._failed += outcome.failed
+        self._calls.append(Call(index, due_s, end_s, outcome.value, ahead))
+        if not len(self._load.times_s) and self._is_full():
             self._cut(end_s)
+        return outcome
+
+    def _is_full(self) -> bool:
+        """A step also waits for its share of the earliest calls, or one that hangs would never be seen."""
+        size, owed = self._load.step_calls, (self._cuts + 1) * self._load.step_calls
+        enough = len(self._calls) - self._failed >= size or self._failed >= _MOST_FAILED * size
+        return enough and next(iter(self._open), owed) >= owed
 
     def _cut(self, end_s: float) -> None:
-        time_s, cpu_s = end_s - self._start_s, time.thread_time()
-        lag_ms = 1000 * self._waited_s2 / time_s
-        self.steps.put(Finished(self._calls, time_s, len(self._open), lag_ms, cpu_s - self._start_cpu_s))
-        self._calls, self._start_s, self._start_cpu_s, self._waited_s2 = [], end_s, cpu_s, 0.0
-        self._owed += self._load.step_calls
+        time_s = end_s - self._start_s
+        lag_ms, cpu_s = 1000 * self._waited_s2 / time_s, time.thread_time() - self._start_cpu_s
+        self.steps.put(Finished(self._calls, time_s, len(self._open), lag_ms, cpu_s))
+        self._cuts += 1
+        self._begin_step(end_s)
+
+    def _begin_step(self, start_s: float) -> None:
+        self._calls, self._failed = [], 0
+        self._start_s, self._start_cpu_s, self._waited_s2 = start_s, time.thread_time(), 0.0
 
     async def _watch_lag(self) -> None:
         """An event falls into a stall in proportion to its length, and then waits for half of it."""
@@ -192,12 +279,16 @@ def running(
     work: Work[T],
     load: Load,
     seed: str,
+    warmup: int,
+    steps: int,
     within: AbstractAsyncContextManager[Any] | None,
     progress: Callable[[], None],
     loop_factory: Callable[[], asyncio.AbstractEventLoop] | None = None,
 ) -> Iterator[Callable[[], Finished[T]]]:
     """Start the load, and give a function that waits for its next step. What is in flight at the end is cancelled."""
-    driver, loop = _Driver(work, load, seed), (loop_factory or asyncio.new_event_loop)()
+    if 0 < len(load.times_s) < steps:
+        raise Refusal(f"{len(load.times_s)} calls cannot fill {steps} steps; give more calls, or lower steps")
+    driver, loop = _Driver(work, load, seed, warmup, steps), (loop_factory or asyncio.new_event_loop)()
     stop = loop.create_future()
 
     def run() -> None:
@@ -207,6 +298,7 @@ def running(
             driver.steps.put(error)
 
     def next_step() -> Finished[T]:
+        driver.wanted += 1
         while True:
             seen = driver.finished
             with suppress(queue.Empty):
@@ -221,6 +313,8 @@ def running(
     thread = threading.Thread(target=run, name="load", daemon=True)
     thread.start()
     try:
+        if not (warmup or len(load.times_s)):
+            next_step()  # The ramp-up.
         yield next_step
     finally:
         loop.call_soon_threadsafe(stop.set_result, None)

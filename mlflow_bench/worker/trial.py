@@ -6,6 +6,7 @@ import json
 import sys
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
+from functools import partial
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any, NoReturn, TypeVar
 
@@ -20,7 +21,7 @@ from mlflow_bench.worker.step import Step, check_name
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
 
-    from mlflow_bench.worker.overlap import Finished, Load
+    from mlflow_bench.worker.overlap import Finished, Load, Outcome
 
 T = TypeVar("T")
 _END: Any = object()
@@ -149,7 +150,7 @@ class Trial(Recorder):
 
     def overlap(
         self,
-        work: Callable[[int], Awaitable[T]],
+        work: Callable[[int], Awaitable[T | Outcome[T]]],
         load: Load,
         *,
         within: AbstractAsyncContextManager[Any] | None = None,
@@ -166,9 +167,8 @@ class Trial(Recorder):
         if self.schedule == "lockstep":
             raise Refusal("schedule=lockstep would stop calls that are in flight; use schedule=sequential")
         seed = f"{self.seed}/{self.round}/{self.rank}"
-        with running(work, load, seed, within, lambda: self._loop.emit(Beat()), loop_factory) as next_step:
-            if not self.n_warmup:
-                next_step()
+        beat = partial(self._loop.emit, Beat())
+        with running(work, load, seed, self.n_warmup, self.n_steps, within, beat, loop_factory) as next_step:
             while self.more():
                 step = self.begin_step()
                 finished = next_step()

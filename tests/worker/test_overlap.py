@@ -6,7 +6,7 @@ from statistics import fmean, stdev
 import pytest
 import uvloop
 
-from mlflow_bench import Load, Refusal
+from mlflow_bench import Load, Outcome, Refusal
 from tests.support.generation import SETTINGS, Record
 from tests.support.worker import make_trial
 
@@ -75,3 +75,34 @@ def test_a_call_that_raises_fails_the_trial_and_a_load_must_make_sense():
         steps_of(work, Load(rate=1), schedule="lockstep")
     with pytest.raises(Refusal, match="either concurrency or rate"):
         Load(concurrency=1, rate=1)
+
+
+@pytest.mark.parametrize("burstiness", [0.25, 4])
+def test_the_gaps_have_the_shape_that_was_asked_for_and_add_up_to_the_rate(burstiness):
+    steps = steps_of(lambda index: asyncio.sleep(0), Load(rate=10_000, per_step=1000, burstiness=burstiness))
+    due_s = sorted(call.due_s for _, done in steps for call in done.calls)[1000:3000]
+    gaps_s = [later - earlier for earlier, later in pairwise(due_s)]
+    assert fmean(gaps_s) == pytest.approx(1e-4, rel=0.01)
+    assert stdev(gaps_s) / fmean(gaps_s) == pytest.approx(burstiness**-0.5, rel=0.15)
+
+
+def test_the_measured_steps_hold_exactly_the_timed_calls_and_those_that_follow_them():
+    async def work(index):
+        return Outcome(index, lambda: asyncio.sleep(0, "again"), pause_s=0.01)
+
+    steps = steps_of(work, Load(times_s=[0.01 * at for at in range(7)]))
+    values = [call.value for step, done in steps if step.measured for call in done.calls]
+    assert [each for each in values if each != "again"] == list(range(7, 14)) and len(values) == 14
+    with pytest.raises(Refusal, match="cannot fill 2 steps"):
+        steps_of(work, Load(times_s=[0]))
+
+
+def test_failures_fill_no_step_unless_nothing_else_comes():
+    async def some(index):
+        return Outcome(index, failed=bool(index % 2))
+
+    async def none(index):
+        return Outcome(index, failed=True)
+
+    assert [len(done.calls) for _, done in steps_of(some, Load(concurrency=1, per_step=3))] == [5, 6, 6]
+    assert [len(done.calls) for _, done in steps_of(none, Load(concurrency=1, per_step=3))] == [12] * 3
