@@ -1,7 +1,7 @@
 """Memory and CPU time of a process and its descendants."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -84,9 +84,22 @@ def read_tree(pid: int) -> TreeReading | None:
     )
 
 
-def read_children(pid: int) -> TreeReading | None:
-    """The trees below a process, without that process. None if there are none."""
-    tops = []
+def detached_from(pid: int, processes: Collection[psutil.Process]) -> list[int]:
+    """Find, among the processes that a worker has started, the tops of the trees that are no longer below it."""
+    tops, known = [], {pid, *(each.pid for each in processes)}
+    for process in processes:
+        with suppress(*PSUTIL_FAILURES):
+            if process.ppid() not in known and pid not in (
+                process.pid,
+                *(each.pid for each in descendants(process.pid)),
+            ):
+                tops.append(process.pid)
+    return tops
+
+
+def read_children(pid: int, detached: Iterable[int] = ()) -> TreeReading | None:
+    """The trees below a process and those that have left it, without that process. None if there are none."""
+    tops = list(detached)
     for child in descendants(pid):
         with suppress(*PSUTIL_FAILURES):
             tops += [child.pid] if child.ppid() == pid else []

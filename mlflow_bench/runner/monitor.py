@@ -2,13 +2,16 @@
 
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import asdict
+from functools import partial
 from typing import Any
+
+import psutil
 
 from mlflow_bench.probes.energy.sensors import Meter, Sensors
 from mlflow_bench.probes.gpu import GpuWatch, watch_gpus
-from mlflow_bench.probes.tree import TreeReading, read_children, read_tree
+from mlflow_bench.probes.tree import TreeReading, detached_from, read_children, read_tree
 from mlflow_bench.record.events import UNSEEN, EnergyWindow, Event, Facts, Probes, Sample, Warned
 
 _ENERGY_EVERY_S = 0.045
@@ -23,7 +26,10 @@ _ENERGY_THINNING = 1 / 20_000
 
 
 class Monitor:
-    """`record` appends an event to the journal. Memory counts toward the peak only while `in_step()`."""
+    """`record` appends an event to the journal. Memory counts toward the peak only while `in_step()`.
+
+    `started` lists all the processes of the trial, wherever they are in the host's tree.
+    """
 
     def __init__(
         self,
@@ -33,11 +39,13 @@ class Monitor:
         trial: int,
         pids: dict[int, int],
         in_step: Callable[[], bool] = lambda: True,
+        started: Callable[[], Collection[psutil.Process]] = tuple,
     ) -> None:
         self._record = record
         self._sensors = sensors
         self._node = node
         self._in_step = in_step
+        self._started = started
         self._start_s = time.monotonic()
         self._trial = trial
         self._pids = pids
@@ -46,7 +54,7 @@ class Monitor:
         self._gpus: GpuWatch | None = None
         self._measuring = self._has_measured = False
         self._nvml_memory = False
-        self._read_tree = read_tree
+        self._read_tree: Callable[[int], TreeReading | None] = read_tree
         self._due_s = {"energy": 0.0, "memory": 0.0, "series": 0.0}
         self._last_cpu: tuple[float, float] | None = None
         self._children_cpu_s = 0.0
@@ -66,7 +74,9 @@ class Monitor:
 
     def begin_measuring(self, questions: list[dict[str, Any]]) -> None:
         if questions[0].get("only_children"):
-            self._read_tree, self._last_cpu = read_children, None
+            # A server's launcher may have detached its engine.
+            detached = detached_from(min(self._pids.values()), self._started()) if len(self._pids) == 1 else ()
+            self._read_tree, self._last_cpu = partial(read_children, detached=detached), None
         elif began_s := questions[0].get("warmup_began_s"):
             rising = sorted(self._early_mib, key=lambda sample: sample[2])
             self._warmup_peaks_mib = {str(rank): mib for at, rank, mib in rising if at >= began_s}

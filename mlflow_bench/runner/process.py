@@ -82,10 +82,13 @@ class WorkerProcess:
             self._watch()
         return None
 
+    def started(self) -> set[psutil.Process]:
+        return guardian.marked(self._mark)
+
     def pause(self) -> None:
         """Stop the whole tree: a worker that merely waits still has threads that spin."""
         if self._strays is None:
-            self._strays = guardian.marked(self._mark)
+            self._strays = self.started()
         self._signal_group(signal.SIGSTOP)
         self._paused = {*self._strays, *descendants(self._process.pid)}
         self._signal_paused(signal.SIGSTOP)

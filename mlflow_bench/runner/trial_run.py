@@ -71,7 +71,12 @@ class TrialRun:
         obstacle = context.forker.obstacle
         context.journal.append(Facts({"start": f"spawned: {obstacle}" if obstacle else "forked"}, trial=number))
         self._monitor = Monitor(
-            context.journal.append, context.sensors, common.node_rank, number, self._worker.link.pids
+            context.journal.append,
+            context.sensors,
+            common.node_rank,
+            number,
+            self._worker.link.pids,
+            started=self._worker.started,
         )
 
     @property
