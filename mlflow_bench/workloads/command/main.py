@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import os
+import secrets
 import shutil
 import subprocess
 from contextlib import nullcontext
+from itertools import pairwise
 from typing import IO
 
 from mlflow_bench import Case, Metric, ProgramError, Refusal, Step, Trial, workload
@@ -58,7 +60,7 @@ def command(config: Config, trial: Trial) -> None:
                 with step.untimed():
                     reader.before_run()
             with cards.watch() if step.phase == "warmup" else nullcontext():
-                status = _run(step, words, stdout, stderr)
+                status = _run(step, [*words, *_for_vllm_bench(words, trial)], stdout, stderr)
             with step.untimed():
                 if status:
                     raise ProgramError(words[0], stderr if stderr.seek(0, os.SEEK_END) else stdout, status)
@@ -67,6 +69,19 @@ def command(config: Config, trial: Trial) -> None:
             step.end()
     if reader:
         reader.record()
+
+
+def _for_vllm_bench(words: list[str], trial: Trial) -> list[str]:
+    """With one seed, `vllm bench serve` sends the same prompts in every run, and the server has them in its cache."""
+    if not any(os.path.basename(word).startswith("vllm") for word in words) or ("bench", "serve") not in pairwise(
+        words
+    ):
+        return []
+    flags = {word.partition("=")[0].replace("_", "-") for word in words}
+    if "--seed" in flags:
+        trial.doubt("with one --seed, every run repeats the prompts, which a prefix cache serves; leave --seed out")
+    added = {"--seed": str(secrets.randbits(31)), "--percentile-metrics": "ttft,tpot,itl,e2el"}
+    return [word for flag, value in added.items() if flag not in flags for word in (flag, value)]
 
 
 def _run(step: Step, words: list[str], stdout: IO[bytes], stderr: IO[bytes]) -> int:

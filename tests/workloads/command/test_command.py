@@ -183,3 +183,12 @@ def test_json_is_found_among_any_other_lines():
         for noise in choose.choices(["", "[12:00] ready", "{oops}", "50%|## | {", "[warn"], k=4):
             lines.insert(choose.randrange(len(lines) + 1), noise)
         assert list(json_values(choose.choice(["\n", "\r\n"]).join(lines))) == values
+
+
+def test_no_run_of_vllm_s_benchmark_repeats_the_prompts_of_another(run, tmp_path):
+    (tmp_path / "vllm").write_text('#!/bin/sh\necho "$@" >> calls\n')
+    (tmp_path / "vllm").chmod(0o755)
+    assert not run("./vllm bench serve --model m").all("doubt")
+    calls = (tmp_path / "calls").read_text().splitlines()
+    assert len(set(calls)) == 3 and all("--seed" in each and "e2el" in each for each in calls)
+    assert run("./vllm bench serve --seed=0").all("doubt")
