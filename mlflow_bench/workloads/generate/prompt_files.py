@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterator
-from itertools import groupby, islice
+from collections.abc import Collection, Iterator
+from itertools import dropwhile, groupby, islice
 from pathlib import Path
 
 from mlflow_bench import Refusal
-from mlflow_bench.workloads.shared.text_files import read_rows, whole_text
+from mlflow_bench.workloads.shared.text_files import Row, read_rows, whole_text
 from mlflow_bench.workloads.shared.text_folders import Warn, choose_files
 from mlflow_bench.workloads.shared.text_shapes import Chat, prompt_of, usable_fields
 
@@ -18,8 +18,8 @@ MAX_PROMPTS = 2_000_000
 
 
 def read_prompts(path: Path, column: str | None = None, warn: Warn = warnings.warn) -> list[Prompt]:
-    files = choose_files(path, None, warn) if path.is_dir() else [path]
-    found = list(islice((prompt for file in files for prompt in _prompts(file, column)), MAX_PROMPTS + 1))
+    rows = islice(prompt_rows(path, column, usable_fields(column), warn), MAX_PROMPTS + 1)
+    found = [prompt_of(row, column) for row in rows]
     if len(found) > MAX_PROMPTS:
         raise Refusal(f"{path} has more than {MAX_PROMPTS:,} prompts; give a part of it")
     prompts = [prompt for prompt in found if prompt]
@@ -30,13 +30,15 @@ def read_prompts(path: Path, column: str | None = None, warn: Warn = warnings.wa
     return prompts
 
 
-def _prompts(path: Path, column: str | None) -> Iterator[Prompt | None]:
-    for text_file, rows in groupby(read_rows(path, usable_fields(column)), lambda row: row.plain and row.where):
+def prompt_rows(path: Path, column: str | None, fields: Collection[str], warn: Warn) -> Iterator[Row]:
+    """Stream the rows of a file or a folder, with each text file as one row."""
+    files = choose_files(path, None, warn) if path.is_dir() else [path]
+    every = (row for file in files for row in read_rows(file, fields))
+    for text_file, rows in groupby(every, lambda row: row.plain and row.where):
         if not text_file:
-            yield from (prompt_of(row, column) for row in rows)
+            yield from rows
         elif column and column.casefold() != "text":
             raise Refusal(f"{text_file} is plain text, and has no column {column!r}; leave the column out")
-        else:
+        elif lines := list(dropwhile(lambda line: not line.strip(), whole_text(rows).rstrip().split("\n"))):
             # Editors add and drop blank lines at the ends, which would change the tokens.
-            lines = whole_text(rows).rstrip().split("\n")
-            yield "\n".join(lines[next((number for number, line in enumerate(lines) if line.strip()), 0) :])
+            yield Row("\n".join(lines), text_file, plain=True)

@@ -11,28 +11,27 @@ from pathlib import Path
 from typing import Any, Literal
 from urllib.parse import urlsplit
 
-from mlflow_bench import Gpu, GpuDefaults, Load, Refusal, param
+from mlflow_bench import Gpu, GpuDefaults, Refusal, param
 from mlflow_bench.limits import Budget, parse_within
+from mlflow_bench.workloads.shared.parameters import MAX_TOKENS, check_shared, shared_param
 from mlflow_bench.workloads.shared.programs import split_words, variables
 
-DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 KEY_VARIABLE = "MLFLOW_BENCH_API_KEY"
 MAX_CONNECTIONS = 8192
-MAX_TOKENS = 1_048_576
 MIN_PROMPT_TOKENS = 16
 REQUEST_TIMES = ("ttft_ms", "tpot_ms", "latency_ms")
 PROMPT_SOURCES = ("prompt", "prompt_file", "dataset", "prompt_tokens")
+# A row's own values for these are left out.
+OUR_FIELDS = ("model", "messages", "prompt", "stream", "max_tokens", "n")
 
-_CONCURRENCY = 2
-_LEAST_PER_STEP = 4
-_ARRIVALS_PER_STEP_S = 4
+_ADDED: Literal["unless_default"] = "unless_default"
+_WINDOW = re.compile(r"(?:(\d+\.?\d*)\s*-\s*)?(\d+\.?\d*)")
 _LENGTHS = re.compile(r"(\d{1,9})(?:\s*-\s*(\d{1,9}))?")
-_OURS = ("model", "messages", "prompt", "stream", "max_tokens", "n")
 
 
 @dataclass(frozen=True)
 class Config:
-    server: Literal["transformers", "mlx", "llama_cpp", "vllm", "sglang", "trtllm"] | None = param(
+    server: Literal["transformers", "mlx", "llama_cpp", "vllm", "sglang", "trtllm", "ollama"] | None = param(
         None, "the server to start, by default transformers; with url or server_cmd, what kind that one is"
     )
     server_args: str | None = param(None, "more arguments for the server; also whatever follows --")
@@ -41,42 +40,56 @@ class Config:
     env: str | None = param(None, "the server's environment variables, as NAME=VALUE with spaces between them")
     url: str | None = param(None, f"a server that is running already; its key is read from {KEY_VARIABLE}")
     model: str | None = param(None, "a hub id, folder or GGUF file; by default SmolLM2-135M, or the one that is served")
-    revision: str | None = param(None, "a branch, tag or commit of a hub model")
-    trust_remote_code: bool = param(False, "run Python code that comes with the model")
+    revision: str | None = shared_param("revision")
+    trust_remote_code: bool = shared_param("trust_remote_code")
 
     concurrency: int | None = param(
-        None, "requests in flight; 2 unless rate is set", minimum=1, maximum=MAX_CONNECTIONS
+        None, "users, each with one request in flight; by default 2", minimum=1, maximum=MAX_CONNECTIONS
     )
     rate: float | None = param(None, "requests a second, at Poisson times", minimum=0.001, maximum=10_000)
+    burstiness: float = param(
+        1.0, "the shape of the gaps under rate; below 1 is burstier", minimum=0.01, maximum=1000, fingerprint=_ADDED
+    )
+    replay: float | None = param(
+        None, "send the rows at their timestamps, this many times as fast", minimum=0.001, fingerprint=_ADDED
+    )
+    turns: int = param(
+        1, "turns of a conversation, with the server's answers", minimum=1, maximum=1000, fingerprint=_ADDED
+    )
+    think_s: float = param(
+        0.0, "seconds between an answer and the next turn", minimum=0, maximum=3600, fingerprint=_ADDED
+    )
     requests: int | None = param(None, "the least measured requests per trial", minimum=1, maximum=1_000_000)
     slo: str | None = param(None, "what a request must keep to count as goodput: ttft_ms<=500,tpot_ms<=50")
     request_timeout: float = param(600.0, "seconds after which a request is an error", minimum=0.001)
     startup_timeout: float = param(900.0, "seconds for the server to become healthy", minimum=0.1, fingerprint=False)
 
     endpoint: Literal["chat", "completions"] = param("chat", "chat applies the model's chat template")
-    prompt: str | None = param(None, "the prompt's text; by default a short passage of English")
-    prompt_file: Path | None = param(None, "text (one prompt), JSON, CSV or Parquet, or a folder", fingerprint=False)
+    prompt: str | None = shared_param("prompt")
+    prompt_file: Path | None = param(None, "prompts, requests or a trace: a file or a folder", fingerprint=False)
+    window: str | None = param(None, "the seconds of that file to use, such as 600-900", fingerprint=False)
+    time_unit: Literal["s", "ms"] | None = param(None, "the unit of its timestamps, if unusual", fingerprint=False)
     dataset: str | None = param(None, "a hub dataset of prompts", fingerprint=False)
     dataset_split: str = param("train", "the dataset's split", fingerprint=False)
     dataset_name: str | None = param(None, "the dataset's subset", fingerprint=False)
-    text_column: str | None = param(None, "the prompts' column, where their shape is not known", fingerprint=False)
+    text_column: str | None = shared_param("text_column", fingerprint=False)
     prompt_tokens: str | None = param(None, "prompts of this many tokens, or of a range such as 256-1024")
     prefix_tokens: int = param(0, "more tokens, with which all prompts begin", minimum=0, maximum=MAX_TOKENS)
     tokenizer: str | None = param(None, "a hub id or folder that counts those tokens; by default the model")
-    new_tokens: int = param(16, "tokens per request; the end token stops nothing", minimum=1, maximum=MAX_TOKENS)
-    temperature: float = param(0.7, "0 is greedy", minimum=0, maximum=100)
-    top_k: int = param(40, "sample from this many tokens; 0 is all", minimum=0)
-    top_p: float = param(0.9, "sample from this much of the probability; 1 is all", minimum=0, maximum=1)
+    new_tokens: int | str | None = param(
+        None, "tokens per answer, or a range; by default a row's own, or 16", minimum=1, maximum=MAX_TOKENS
+    )
+    temperature: float = shared_param("temperature")
+    top_k: int = shared_param("top_k")
+    top_p: float = shared_param("top_p")
     extra_body: str | None = param(None, "a JSON object of more fields for each request; null removes a field")
 
     def __post_init__(self) -> None:
         self._check_server()
         self._check_prompt()
-        if self.concurrency and self.rate:
-            raise Refusal("concurrency and rate each set the load; keep one, or set the other to none")
-        if self.top_p == 0:
-            raise Refusal("top_p=0 leaves no token to sample; use a value above 0, or temperature=0 for greedy text")
-        if any(each.metric == "tpot_ms" for each in self.limits()) and self.new_tokens == 1:
+        self._check_load()
+        check_shared(self)
+        if any(each.metric == "tpot_ms" for each in self.limits()) and self.output_lengths() == range(1, 2):
             raise Refusal("slo limits tpot_ms, and with new_tokens=1 there is none; raise new_tokens")
         self.extra_fields()
 
@@ -85,30 +98,29 @@ class Config:
         return not (self.url or self.server_cmd)
 
     @property
-    def base_url(self) -> str:
-        """Users give the address with /v1 and without, and some give a whole endpoint."""
-        return re.sub(r"(/v1(/chat/completions|/completions|/models)?)?/*$", "", (self.url or "").strip(), count=1)
+    def api_urls(self) -> list[str]:
+        """Where the API may be. Users give the base with its version and without, and some give a whole endpoint."""
+        url = (self.url or "").strip().rstrip("/")
+        base = re.sub(r"/(chat/completions|completions|models)$", "", url)
+        return [base] if base != url or re.search(r"/v\d", urlsplit(base).path) else [f"{base}/v1", base]
 
-    def load(self, steps: int, ramp_s: float = 0.0) -> Load:
-        usual = max(_LEAST_PER_STEP, math.ceil(_ARRIVALS_PER_STEP_S * (self.rate or 0)))
-        return Load(
-            concurrency=None if self.rate else self.concurrency or _CONCURRENCY,
-            rate=self.rate,
-            per_step=math.ceil(self.requests / steps) if self.requests else usual,
-            ramp_s=ramp_s,
-        )
+    @property
+    def is_open_loop(self) -> bool:
+        return bool(self.rate or self.replay)
 
-    def lengths(self) -> range | None:
-        if self.prompt_tokens is None:
-            return None
-        match = _LENGTHS.fullmatch(self.prompt_tokens.strip())
-        low, high = (int(match[1]), int(match[2] or match[1])) if match else (0, 0)
-        if not MIN_PROMPT_TOKENS <= low <= high <= MAX_TOKENS:
-            raise Refusal(
-                f"prompt_tokens={self.prompt_tokens} must be a length such as 512, or a range such as 256-1024, "
-                f"from {MIN_PROMPT_TOKENS} to {MAX_TOKENS:,}"
-            )
-        return range(low, high + 1)
+    def prompt_lengths(self) -> range | None:
+        return _lengths("prompt_tokens", self.prompt_tokens, MIN_PROMPT_TOKENS)
+
+    def output_lengths(self) -> range | None:
+        return _lengths("new_tokens", self.new_tokens, 1)
+
+    def window_s(self) -> tuple[float, float]:
+        if self.window is None:
+            return 0.0, math.inf
+        match = _WINDOW.fullmatch(self.window.strip())
+        if not match or (start_s := float(match[1] or 0)) >= float(match[2]):
+            raise Refusal(f"window={self.window} must be seconds from the first row, such as 300 or 600-900")
+        return start_s, float(match[2])
 
     def limits(self) -> tuple[Budget, ...]:
         with suppress(Refusal):
@@ -127,17 +139,31 @@ class Config:
             fields = None
         if not isinstance(fields, dict):
             raise Refusal('extra_body must be a JSON object, such as {"min_p": 0.05}')
-        if ours := [name for name in _OURS if name in fields]:
+        if ours := [name for name in OUR_FIELDS if name in fields]:
             raise Refusal(f"extra_body cannot set {ours[0]}, on which the measurement rests; remove it")
         return fields
 
+    def _check_load(self) -> None:
+        if len(given := [name for name in ("concurrency", "rate", "replay") if getattr(self, name)]) > 1:
+            raise Refusal(f"{' and '.join(given)} each set the load; keep one, or set the rest to none")
+        if self.burstiness != 1 and not self.rate:
+            raise Refusal("burstiness shapes the arrivals under rate; add rate, or leave it out")
+        if self.replay and self.requests:
+            raise Refusal("a replay sends every row, so requests has no effect; choose the rows with window")
+        if self.turns > 1 and self.endpoint != "chat":
+            raise Refusal("turns makes conversations, and endpoint=completions takes plain text; use endpoint=chat")
+
     def _check_server(self) -> None:
-        variables(self.env)
+        if self.server == "ollama" and self.temperature and self.top_k != Config.top_k:
+            raise Refusal("Ollama takes top_k from its model, and ignores a request's; leave top_k out")
         flags = {word.partition("=")[0] for word in split_words(self.server_args, "server_args")}
         if placed := flags & {"--host", "--port"}:
             raise Refusal(f"server_args has {min(placed)}, and each trial takes a free port on 127.0.0.1; remove it")
-        if self.server_cmd and not any("{port}" in word for word in split_words(self.server_cmd, "server_cmd")):
-            raise Refusal("server_cmd must say where the port goes, as in: my-server --host 127.0.0.1 --port {port}")
+        words = [*split_words(self.server_cmd, "server_cmd"), *variables(self.env).values(), self.server_args or ""]
+        if self.server_cmd and not any("{port}" in word for word in words):
+            raise Refusal(
+                "server_cmd or env must say where the port goes, as in: my-server --host 127.0.0.1 --port {port}"
+            )
         if self.revision and not self.starts_known_server:
             raise Refusal("revision has no effect with url or server_cmd, which load their own model; remove it")
         if not self.url:
@@ -156,7 +182,12 @@ class Config:
             )
 
     def _check_prompt(self) -> None:
-        self.lengths()
+        self.prompt_lengths()
+        self.output_lengths()
+        self.window_s()
+        for name in ("replay", "window", "time_unit"):
+            if getattr(self, name) and not (self.prompt_file or self.dataset):
+                raise Refusal(f"{name} needs rows with timestamps; give a trace or a log of requests with prompt_file")
         given = [name for name in PROMPT_SOURCES if getattr(self, name) is not None]
         if len(given) > 1:
             raise Refusal(f"{' and '.join(given)} each give the prompt; keep one, or set the rest to none")
@@ -166,8 +197,22 @@ class Config:
             raise Refusal(f"prefix_tokens must be 0, or at least {MIN_PROMPT_TOKENS}")
 
 
+def _lengths(name: str, given: int | str | None, least: int) -> range | None:
+    if given is None:
+        return None
+    match = _LENGTHS.fullmatch(str(given).strip())
+    low, high = (int(match[1]), int(match[2] or match[1])) if match else (0, 0)
+    if not least <= low <= high <= MAX_TOKENS:
+        raise Refusal(
+            f"{name}={given} must be a length such as 512, or a range such as 256-1024, from {least} to {MAX_TOKENS:,}"
+        )
+    return range(low, high + 1)
+
+
 def translate(options: dict[str, str]) -> dict[str, str]:
     """A prompt on the command line replaces a suite's, whichever way each is given."""
+    if "port" in options:
+        raise Refusal("each trial takes a free port, which {port} stands for; for a running server, give url")
     for name in PROMPT_SOURCES:
         if not options.get(name, "none").strip():
             raise Refusal(f"{name} is empty; give it a value, or leave it out for the default prompt")
@@ -190,5 +235,6 @@ def _for_gpu(gpu: Gpu) -> dict[str, Any]:
 
 
 GPU_DEFAULTS = GpuDefaults(
-    _for_gpu, unless=("server", "server_bin", "server_cmd", "url", "model", "rate", "requests", *PROMPT_SOURCES)
+    _for_gpu,
+    unless=("server", "server_bin", "server_cmd", "url", "model", "rate", "requests", "turns", *PROMPT_SOURCES),
 )

@@ -4,51 +4,79 @@ from __future__ import annotations
 
 import asyncio
 import gc
-import platform
 import resource
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
 from time import perf_counter
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from mlflow_bench import Metric, ProgramError, Refusal, Trial, workload
-from mlflow_bench.workloads.serve import launching
-from mlflow_bench.workloads.serve.config import GPU_DEFAULTS, KEY_VARIABLE, MAX_CONNECTIONS, Config, translate
-from mlflow_bench.workloads.serve.launching import Running
-from mlflow_bench.workloads.serve.measures import Measures
+from mlflow_bench import Asked, Finished, Load, Metric, Step, Trial, workload
+from mlflow_bench.record.metrics import samples_needed
+from mlflow_bench.workloads.serve.config import GPU_DEFAULTS, MAX_CONNECTIONS, Config, translate
+from mlflow_bench.workloads.serve.measures import CUT_PROMPTS, Measures
 from mlflow_bench.workloads.serve.prepare import prepare
-from mlflow_bench.workloads.serve.prompts import Prompts, Requests
-from mlflow_bench.workloads.serve.servers import SERVERS, Launch, kind_of, request_fields
-from mlflow_bench.workloads.shared.gpus import Cards
+from mlflow_bench.workloads.serve.server_metrics import ServerMetrics
+from mlflow_bench.workloads.serve.servers import Requests, kind_of
+from mlflow_bench.workloads.serve.sessions import Exchange, Sessions, plan_load
+from mlflow_bench.workloads.serve.starting import find_model, send_alone, start
+from mlflow_bench.workloads.serve.traffic import Traffic
 
 if TYPE_CHECKING:
-    from mlflow_bench.workloads.serve.client import Client, Reply
+    from mlflow_bench.workloads.serve.client import Client
 
-_POLL_S = 0.05
+_SLO_REQUESTS = 100
+# No server's context is shorter.
+_LEAST_CONTEXT = 256
+_SWITCH_S = 0.001
+METRICS = {
+    # A step is only a slice of the load.
+    "step_ms": Metric(headline=False),
+    "energy_j_per_step": Metric(headline=False),
+    "ttft_ms": Metric(headline=True),
+    "tpot_ms": Metric(headline=True),
+    "itl_ms": Metric(headline=False),
+    "latency_ms": Metric(headline=False),
+    "latency_per_token_ms": Metric(headline=False),
+    "first_turn_ttft_ms": Metric(headline=False),
+    "later_turn_ttft_ms": Metric(headline=False),
+    "requests_per_s": Metric(),
+    "goodput_per_s": Metric(),
+    "slo_percent": Metric(better="higher"),
+    "error_percent": Metric(better="lower"),
+    "cached_percent": Metric(better="higher"),
+    "kv_cache_percent": Metric(better="lower"),
+    "queued_requests": Metric(better="lower"),
+    "preemptions_per_s": Metric(better="lower"),
+    "draft_acceptance_percent": Metric(better="higher", merge="rate"),
+    "client_lag_ms": Metric(better="neither", headline=False),
+}
+
+
+def adapt(config: Config, asked: Asked) -> dict[str, Any]:
+    """Rank by what the user limits. Under an open load throughput is only what was offered, so latency decides."""
+    shown = [each.metric for each in config.limits()]
+    shown += ["goodput_per_s", "slo_percent"] if shown else []
+    metrics = {name: replace(METRICS[name], headline=True) for name in shown}
+    rank_by = "goodput_per_s" if config.slo else None
+    if config.is_open_loop and asked.largest not in ("rate", "replay"):
+        metrics |= {"tokens_per_s": Metric(headline=False), "latency_per_token_ms": Metric(headline=True)}
+        rank_by = rank_by or "latency_per_token_ms"
+    return {"metrics": metrics} | ({"rank_by": rank_by} if rank_by else {})
 
 
 @workload(
     gpu_defaults=GPU_DEFAULTS,
     prepare=prepare,
-    requires=["aiohttp", "uvloop"],
+    adapt=adapt,
+    requires=["aiohttp", "prometheus_client", "uvloop"],
     install="pip install 'mlflow-bench[serve]'",
     aliases={"max_tokens": "new_tokens", "max_new_tokens": "new_tokens", "request_rate": "rate"},
     translate=translate,
     passthrough="server_args",
-    metrics={
-        # A step is only a slice of the load.
-        "step_ms": Metric(headline=False),
-        "energy_j_per_step": Metric(headline=False),
-        "ttft_ms": Metric(headline=True),
-        "tpot_ms": Metric(headline=True),
-        "latency_ms": Metric(headline=False),
-        "requests_per_s": Metric(),
-        "goodput_per_s": Metric(headline=True),
-        "error_percent": Metric(better="lower"),
-        "cached_percent": Metric(),
-        "client_lag_ms": Metric(better="neither", headline=False),
-    },
+    placeholders=("server_args", "server_cmd", "env"),
+    metrics=METRICS,
     schedule="sequential",
     steps=3,
     warmup=1,
@@ -61,105 +89,81 @@ def serve(config: Config, trial: Trial) -> None:
     from mlflow_bench.workloads.serve.client import Client
 
     _allow_connections()
-    prompts = Prompts.load(trial.prepared["prompts"])
+    traffic = Traffic.load(trial.prepared["traffic"])
+    least = _least_requests(trial, traffic)
+    # Each round goes on through the sample, from a place that is the same for every variant.
+    step_calls = plan_load(config, traffic, trial.n_steps, least).step_calls
+    first = 0 if config.replay else trial.round * (trial.n_warmup + trial.n_steps) * step_calls
     with ExitStack() as stack:
+        rows = stack.enter_context(open(traffic.path, "rb"))
         with ExitStack() as starting:
-            start_s = perf_counter()
-            server = None if config.url else stack.enter_context(_start(config, trial, starting))
-            client = Client(server.url if server else config.base_url, config.endpoint, config.request_timeout)
-            model = asyncio.run(_wait_for_model(config, trial, client, server))
-            load = config.load(trial.n_steps)
-            first_row = trial.round * (trial.n_warmup + trial.n_steps) * load.step_calls
-            fields = request_fields(config, model, trial.prepared.get("end_tokens", ()))
-            requests = Requests(prompts, fields, config.endpoint, first_row)
-            first = asyncio.run(_send_alone(client, requests, server))
+            start_s, server = perf_counter(), None
+            if not config.url:
+                server = stack.enter_context(start(config, trial, starting, shares_prompts=traffic.shares))
+            url = f"{server.url}/v1" if server else config.api_urls[0]
+            client = Client(url, config.endpoint, config.request_timeout)
+            model = asyncio.run(find_model(config, trial, client, server))
+            requests = Requests(config, model, trial.prepared.get("end_tokens", ()))
+            sessions = Sessions(config, traffic, rows, requests, client, first)
+            reply = asyncio.run(send_alone(config, client, sessions, -1, server))
         if server:
-            trial.record(startup_s=first.first_s - start_s)
+            trial.record(startup_s=reply.first_s - start_s)
         else:
             trial.use_remote_server()
         if not config.starts_known_server:
-            trial.describe(server_version=first.fingerprint)
+            trial.describe(server_version=reply.fingerprint)
 
         # The first request may have compiled or loaded something, so a second one says how long a request takes.
         start_s = perf_counter()
-        load = config.load(trial.n_steps, ramp_s=asyncio.run(_send_alone(client, requests, server)).last_s - start_s)
-        measures = Measures(config, lambda index: requests.row(index).tokens)
-        gc.freeze()  # A full collection would stall every stream.
-        stack.callback(gc.unfreeze)
-        steps = trial.overlap(
-            lambda index: client.send(requests.body(index)), load, within=client, loop_factory=uvloop.new_event_loop
-        )
-        for step, finished in steps:
-            if server:
-                server.check_alive()
-            measures.log(step, finished)
+        sessions.retry_s = asyncio.run(send_alone(config, client, sessions, -2, server)).last_s - start_s
+        load = plan_load(config, traffic, trial.n_steps, least, latency_s=sessions.retry_s)
+        measures = Measures(config, _offered_per_s(config, load, traffic), has_turns=traffic.mean_turns > 1)
+        of_server = ServerMetrics(client, model)
+        with _without_stalls():
+            steps: Iterator[tuple[Step, Finished[Exchange]]]
+            steps = trial.overlap(sessions.send, load, within=of_server, loop_factory=uvloop.new_event_loop)
+            for step, finished in steps:
+                if server:
+                    server.check_alive()
+                measures.log(step, finished, of_server.take())
+        # The other kinds refuse a prompt that is too long.
+        if kind_of(config) in (None, "ollama") and asyncio.run(_is_cutting(client, sessions)):
+            trial.doubt(CUT_PROMPTS)
     measures.record(trial)
 
 
+def _least_requests(trial: Trial, traffic: Traffic) -> int:
+    """Count the requests that the percentiles in the user's limits need."""
+    needs = [0.0]
+    for name in trial.judged_metrics:
+        # Each session has one first turn, and at least one later turn or none.
+        turns = 2 * traffic.mean_turns if "_turn_" in name else 1
+        needs.append(_SLO_REQUESTS if name == "slo_percent" else turns * samples_needed(name))
+    return round(max(needs))
+
+
+def _offered_per_s(config: Config, load: Load, traffic: Traffic) -> float | None:
+    if load.times_s and load.times_s[-1]:
+        return (len(load.times_s) - 1) * traffic.mean_turns / load.times_s[-1]
+    return config.rate
+
+
+async def _is_cutting(client: Client, sessions: Sessions) -> bool:
+    async with client:
+        return await sessions.is_cutting(_LEAST_CONTEXT)
+
+
 @contextmanager
-def _start(config: Config, trial: Trial, starting: ExitStack) -> Iterator[Running]:
-    """The server's GPUs are those that it opens before `starting` is closed."""
-    kind, env = kind_of(config), launching.environment(config)
-    on_mac = sys.platform == "darwin" and platform.machine() == "arm64"
-    on_gpu = on_mac and trial.device in ("auto", "gpu", "mps")
-    trial.use_child_server(apple_gpu=on_gpu)
-    if not on_gpu:
-        cards = Cards(trial)
-        starting.enter_context(cards.watch())
-        on_gpu, env = cards.present, env | cards.only_chosen()
-    command = trial.prepared.get("command")
-    if kind and not command:
-        if SERVERS[kind].needs_gpu and not on_gpu:
-            raise Refusal(f"{kind} needs an NVIDIA GPU, and there is none to use; choose another server")
-        prepared = trial.prepared
-        launch = Launch(prepared["program"], prepared["model"], on_gpu, trial.threads, config.trust_remote_code)
-        command = launching.known_command(kind, launch)
-    with trial.open_log("server") as log, launching.run_server(command or [], config, env, log) as server:
-        yield server
-
-
-async def _wait_for_model(config: Config, trial: Trial, client: Client, server: Running | None) -> str:
-    """The name under which the server knows its model, once it is healthy."""
-    deadline_s = perf_counter() + config.startup_timeout
-    async with client:
-        # A server with no /health is asked for its models, and its first request decides.
-        while server and ((status := (await client.get("/health"))[0]) is None or status >= 500):
-            server.check_alive()
-            if perf_counter() > deadline_s:
-                late = f"the server was not healthy after {config.startup_timeout:g} s; raise startup_timeout"
-                raise ProgramError(late, server.output)
-            await asyncio.sleep(_POLL_S)
-        if name := trial.prepared.get("model") or config.model:
-            return name
-        status, listed = await client.get("/v1/models")
-    with suppress(TypeError, LookupError):
-        if len(names := [str(each["id"]) for each in listed["data"]]) != 1:
-            raise Refusal(f"the server lists {len(names)} models ({', '.join(names[:5])}); name one with model")
-        trial.effective(model=names[0])
-        return names[0]
-    if status is None:
-        raise Refusal(f"nothing answers at {client.url}; start the server, or correct url")
-    raise Refusal(f"{client.url}/v1/models gave HTTP {status} and no model; {_fix(status, 'name it with model')}")
-
-
-async def _send_alone(client: Client, requests: Requests, server: Running | None) -> Reply:
-    """It also waits out what an earlier trial left in a running server's queue."""
-    async with client:
-        reply = await client.send(requests.body(0))
-    if not reply.error:
-        return reply
-    if server:
-        server.check_alive()
-    fix = _fix(reply.status, "check model and endpoint" if reply.status else "check that the server is up")
-    raise ProgramError(f"the first request failed ({reply.error}); {fix}", server.output if server else None)
-
-
-def _fix(status: int | None, otherwise: str) -> str:
-    if status in (401, 403):
-        return f"put the server's key in {KEY_VARIABLE}"
-    if status in (400, 422):
-        return 'if a field is unknown to it, name its kind with server, or remove the field: extra_body={"top_k": null}'
-    return otherwise
+def _without_stalls() -> Iterator[None]:
+    """A full collection would stall every stream, as would this thread while it sums up a step."""
+    switch_s = sys.getswitchinterval()
+    gc.freeze()
+    sys.setswitchinterval(_SWITCH_S)
+    try:
+        yield
+    finally:
+        sys.setswitchinterval(switch_s)
+        gc.unfreeze()
 
 
 def _allow_connections() -> None:

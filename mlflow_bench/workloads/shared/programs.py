@@ -1,4 +1,4 @@
-"""What `script`, `command` and `serve` share: a user's arguments and variables, and the last words of their program."""
+"""What `script`, `command` and `serve` share: a user's arguments and variables."""
 
 from __future__ import annotations
 
@@ -6,14 +6,11 @@ import os
 import re
 import shlex
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 from mlflow_bench import Refusal, Trial, Variant
 
 _NAME = re.compile(r"[A-Za-z_]\w*")
-_TAIL_BYTES = 4096
-_TAIL_LINES = 5
-_TAIL_CHARACTERS = 800
 
 
 def split_words(text: str | None, name: str) -> list[str]:
@@ -58,11 +55,3 @@ def isolate_mlflow(trial: Trial, env: str | None) -> None:
         os.environ.pop(name, None)
     if "MLFLOW_TRACKING_URI" not in given:
         os.environ["MLFLOW_TRACKING_URI"] = f"sqlite:///{trial.folder / f'mlflow-{trial.rank}.db'}"
-
-
-def last_words(output: IO[bytes]) -> str:
-    """The end of a file of output, as the end of a refusal. Of a progress bar, only its last state is kept."""
-    output.seek(max(output.seek(0, os.SEEK_END) - _TAIL_BYTES, 0))
-    lines = [line.rstrip().rpartition("\r")[2].strip() for line in output.read().decode(errors="replace").split("\n")]
-    tail = " | ".join([line for line in lines if line][-_TAIL_LINES:])[-_TAIL_CHARACTERS:]
-    return f"Its output ended with: {tail}" if tail else "It printed nothing."

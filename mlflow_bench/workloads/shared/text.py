@@ -114,13 +114,12 @@ def read_texts(
     """
     if not dataset:
         return iter(built_in_text())
-    documents = (document_of(row, column) for row in read_dataset(dataset, split, column, name, warn))
+    documents = (document_of(row, column) for row in read_dataset(dataset, split, usable_fields(column), name, warn))
     return filter(None, (each.strip() if isinstance(each, str) else each for each in documents))
 
 
-def read_dataset(dataset: str, split: str, column: str | None, name: str | None, warn: Warn) -> Iterator[Row]:
-    """The rows of a file, a folder or a hub dataset."""
-    fields = usable_fields(column)
+def read_dataset(dataset: str, split: str, fields: frozenset[str], name: str | None, warn: Warn) -> Iterator[Row]:
+    """The rows of a file, a folder or a hub dataset. `fields` are the columns that the caller can use."""
     if (path := Path(dataset).expanduser()).is_file():
         rows = read_rows(path, fields)
     elif path.is_dir() and (name or _needs_datasets(path)):

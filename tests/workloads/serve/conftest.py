@@ -22,9 +22,16 @@ class Served(Record):
         time_ms = sum(step["time_ms"] for step in self.steps)
         return sum(step["values"][name] * step["time_ms"] for step in self.steps) / time_ms
 
+    def logged(self, name):
+        return [step["values"][name] for step in self.steps if name in step["values"]]
+
     @property
     def warnings(self):
         return " ".join(each["message"] for each in self.all("warning"))
+
+    @property
+    def doubts(self):
+        return " ".join(each["reason"] for each in self.all("doubt"))
 
 
 @pytest.fixture(scope="session")
@@ -71,6 +78,7 @@ def run(tmp_path):
 
     def trial(**options):
         settings = {name: options.pop(name, default) for name, default in SETTINGS.items()}
+        settings["judged_metrics"] = options.pop("judged_metrics", ())
         config, record = Config(**options), Served()
         serve.prepare(Case((make_variant(record.emit, config, settings, tmp_path),), tmp_path, tmp_path))
         serve(config, make_trial(record, settings, tmp_path, prepared=record.merged("share", "values")))

@@ -27,14 +27,14 @@ def test_times_are_the_mock_s_despite_an_empty_first_chunk_and_several_tokens_a_
 
 
 def test_beyond_a_server_s_capacity_latency_includes_the_queue(run, mock):
-    served = run(url=mock("--serial", "--ttft-ms=40", "--tpot-ms=0"), rate=100, requests=20, slo="ttft_ms<=100")
+    served = run(url=mock("--slots=1", "--ttft-ms=40", "--tpot-ms=0"), rate=100, requests=20, slo="ttft_ms<=100")
     for row in served.table:
         # It ends once all before it were served, and was due a quarter of that time after the start.
         assert row["latency_ms"] >= 40 * (row["request"] - served.table[0]["request"] + 1) - 1000 * row["due_s"]
     assert fmean(served.samples("latency_ms")) > 10 * 40
     assert served.rate("requests_per_s") < 28
     assert served.rate("goodput_per_s") == 0
-    assert "beyond the server's capacity" in served.warnings
+    assert "beyond the server's capacity" in served.doubts
 
 
 @pytest.mark.parametrize(
@@ -54,13 +54,13 @@ def test_a_failed_request_is_an_error_and_never_a_fast_one(run, mock, fault, sai
     assert served.values["error_percent"] == pytest.approx(100 * (1 - len(good) / len(served.table)))
     assert min(served.samples("latency_ms")) >= 30 + 15 - 1
     assert sum(step["values"]["tokens"] for step in served.steps) == 16 * len(good)
-    assert re.search(f"in doubt: requests failed.*{said}", served.warnings)
+    assert re.search(f"requests failed.*{said}", served.doubts)
 
 
-@pytest.mark.parametrize(("fault", "said"), [("short", "did not have the 16 tokens"), ("cache", "a cache served")])
+@pytest.mark.parametrize(("fault", "said"), [("short", "did not have the tokens"), ("cache", "a cache served")])
 def test_other_lengths_and_a_cache_put_a_trial_in_doubt(run, mock, fault, said):
-    assert said in run(url=mock(f"--fault={fault}")).warnings
-    assert said not in run(url=mock()).warnings
+    assert said in run(url=mock(f"--fault={fault}")).doubts
+    assert said not in run(url=mock()).doubts
 
 
 def test_a_client_that_falls_behind_says_so(run, mock, monkeypatch):
@@ -68,7 +68,7 @@ def test_a_client_that_falls_behind_says_so(run, mock, monkeypatch):
 
     feed = Stream.feed
     monkeypatch.setattr(Stream, "feed", lambda *arguments: (time.sleep(0.03), feed(*arguments)))
-    assert "the client fell behind" in run(url=mock(), steps=1).warnings
+    assert "the client fell behind" in run(url=mock(), steps=1).doubts
 
 
 def test_a_tokenizer_that_was_saved_without_its_model_counts_the_same(run, mock, model, tmp_path):
@@ -78,7 +78,8 @@ def test_a_tokenizer_that_was_saved_without_its_model_counts_the_same(run, mock,
     tokenizer.save_pretrained(tmp_path / "alone")
     options = {"url": mock(), "server": "mlx", "prompt_tokens": "64"}
     alone, whole = (run(tokenizer=str(folder), **options) for folder in (tmp_path / "alone", model))
-    assert alone.merged("share", "values") == whole.merged("share", "values")
+    assert alone.merged("share", "values")["end_tokens"] == whole.merged("share", "values")["end_tokens"]
+    assert alone.merged("facts", "facts") == whole.merged("facts", "facts")
     assert tokenizer.eos_token_id in alone.merged("share", "values")["end_tokens"]
     (tmp_path / "alone/tokenizer.json").unlink()
     with pytest.raises(Refusal, match=r"alone has no tokenizer\.json; give"):
@@ -161,8 +162,66 @@ def test_a_stream_reads_the_same_however_it_is_cut(delta):
         ({"prompt_tokens": "90-60"}, "a range such as"),
         ({"extra_body": "[1]"}, "a JSON object"),
         ({"extra_body": '{"stream": false}'}, "cannot set stream"),
+        ({"new_tokens": "0-4"}, "new_tokens=0-4 must be"),
+        ({"burstiness": 0.5}, "add rate"),
+        ({"replay": 1}, "needs rows with timestamps"),
+        ({"replay": 1, "rate": 2, "dataset": "a/b"}, "keep one"),
+        ({"window": "9-3", "dataset": "a/b"}, "seconds from the first row"),
+        ({"turns": 2, "endpoint": "completions"}, "use endpoint=chat"),
     ],
 )
 def test_what_cannot_be_honoured_is_refused(options, said):
     with pytest.raises(Refusal, match=said):
         Config(**options)
+
+
+def test_a_server_that_sheds_load_has_figures_for_what_it_served(run, mock):
+    served = run(url=mock("--slots=2", "--shed", "--ttft-ms=60"), concurrency=4)
+    assert len(served.samples("ttft_ms")) == 8 and "HTTP 429" in served.doubts
+    assert 0 < served.values["error_percent"] < 80
+
+
+def test_a_stall_shows_in_the_gaps(run, mock):
+    served = run(url=mock("--stall-ms=200"), new_tokens=41, steps=1)
+    gaps_ms = served.samples("itl_ms")
+    assert sum(each > 150 for each in gaps_ms) >= 4 and len(gaps_ms) == 4 * 40
+    assert served.logged("itl_ms") == pytest.approx([fmean(served.samples("tpot_ms"))], rel=0.1)
+
+
+def test_an_early_end_counts_by_its_tokens_unless_the_server_could_have_gone_on(run, mock):
+    url = mock("--stop=4")
+    for server in (None, "ollama"):
+        served = run(url=url, server=server, slo="ttft_ms<=9000")
+        assert "tokens that were asked" not in served.doubts and "ended early" in served.warnings
+        assert served.rate("goodput_per_s") == pytest.approx(served.rate("requests_per_s") * 4 / 16)
+        assert (served.values["new_tokens_per_request"], served.values["slo_percent"]) == (4, 100)
+    assert "tokens that were asked" in run(url=url, server="vllm").doubts
+
+
+@pytest.mark.parametrize(("context", "is_cut"), [(100, True), (390, True), (420, False)])
+def test_a_prompt_that_is_cut_even_a_little_puts_a_trial_in_doubt(run, mock, context, is_cut):
+    served = run(url=mock(f"--context={context}"), prompt="word " * 400, steps=1)
+    assert ("cut prompts" in served.doubts) == is_cut
+
+
+@pytest.mark.parametrize("limited", ["ttft_ms_p99", "slo_percent"])
+def test_a_limit_on_a_percentile_gets_enough_requests(run, mock, limited):
+    served = run(url=mock(), concurrency=10, requests=5, new_tokens=2, slo="ttft_ms<=1", judged_metrics=(limited,))
+    assert len(served.samples("ttft_ms")) >= 100 and served.values["slo_percent"] == 0
+
+
+def test_the_server_s_own_metrics_are_logged_with_the_steps(run, mock):
+    served = run(url=mock("--metrics", "--ttft-ms=200"))
+    assert {*served.logged("kv_cache_percent")} == {25} and {*served.logged("queued_requests")} == {3}
+    assert {*served.logged("draft_acceptance_percent")} == {70} and max(served.logged("preemptions_per_s")) > 0
+    assert not run(url=mock()).logged("kv_cache_percent")
+
+
+@pytest.mark.parametrize(
+    ("base", "paths"),
+    [("/v1beta/openai", ["/v1beta/openai/"]), ("/team/v1", ["/team"]), ("/api", ["/api", "/api/chat/completions"])],
+)
+def test_url_is_the_base_that_openai_s_client_takes_or_a_whole_endpoint(run, mock, base, paths):
+    url = mock(f"--base={base}")
+    for path in paths:
+        assert run(url=url + path, model="mock", steps=1).values["error_percent"] == 0

@@ -30,7 +30,7 @@ def test_a_real_server_gives_the_tokens_that_were_asked_for_and_is_gone_afterwar
     served = run(server=server, model=str(served_model), new_tokens=12, **options)
     assert {row["new_tokens"] for row in served.table} == {12}
     assert all(64 < row["prompt_tokens"] < 110 and row["ttft_ms"] > 0 for row in served.table)
-    assert served.values["startup_s"] > 0 and "a cache served" not in served.warnings
+    assert served.values["startup_s"] > 0 and "a cache served" not in served.doubts
     assert served.merged("facts", "facts")["server_version"][0].isdigit()
     assert "The server's command:" in capsys.readouterr().out
     assert set(psutil.Process().children(recursive=True)) <= before
@@ -59,7 +59,7 @@ def test_memory_is_the_server_s_and_a_variant_in_doubt_is_never_better(bench, mo
 
 
 def test_a_running_server_has_no_memory_and_its_largest_load_is_found(bench, mock):
-    url = mock("--serial", "--ttft-ms=100", "--tpot-ms=0")
+    url = mock("--slots=1", "--ttft-ms=100", "--tpot-ms=0")
     limits = ["--largest=concurrency", "--within=ttft_ms_median<=250", "--new-tokens=2"]
     outcome = bench.run("serve", f"--url={url}", *limits, "--rounds=1", "--steps=1")
     assert [each["value"] for each in outcome.result["largest"]] == [2]
