@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from mlflow_bench.errors import Refusal
     from mlflow_bench.inline.callback import BenchCallback as BenchCallback
     from mlflow_bench.inline.session import track
+    from mlflow_bench.probes.cards import nvidia_cards
     from mlflow_bench.programs import ProgramError
     from mlflow_bench.record.metrics import Metric
     from mlflow_bench.record.tool_results import read_tool_results
@@ -44,6 +45,7 @@ __all__ = [
     "Workload",
     "compare",
     "free_host_bytes",
+    "nvidia_cards",
     "param",
     "read_tool_results",
     "run",
@@ -72,6 +74,7 @@ _MODULES = {
     "Workload": "worker.definition",
     "compare": "api",
     "free_host_bytes": "worker.host_memory",
+    "nvidia_cards": "probes.cards",
     "param": "worker.definition",
     "read_tool_results": "record.tool_results",
     "run": "api",

@@ -8,8 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from mlflow_bench import Refusal, Trial
-from mlflow_bench.probes.cards import nvidia_cards
+from mlflow_bench import Refusal, Trial, nvidia_cards
 
 _POLL_S = 0.05
 _OF_SRUN = ("SLURM_", "SLURMD_", "PMI_", "PMIX_")
