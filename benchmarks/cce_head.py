@@ -6,7 +6,7 @@
 
 Both losses are compiled, run forward and backward, and take turns in one process, on a GPU if MLX has one.
 Peak memory is the allocator's. Working memory is the peak less the inputs and the gradients, which any loss holds.
-The counts of products and bytes need no GPU. They set cce against the stock loss as a GPU runs it: fused.
+The counts of products and bytes need no GPU. They set cce against the stock loss, both as a GPU runs them.
 """
 
 import argparse
@@ -22,7 +22,7 @@ import mlx.nn as nn  # noqa: E402
 from mlx.utils import tree_flatten  # noqa: E402
 from mlx_traffic import Traffic, count  # noqa: E402
 
-from mlflow_bench.workloads.mlx_cce.cce import Head, cut_cross_entropy, pick_chunk_size  # noqa: E402
+from mlflow_bench.workloads.mlx_cce.cce import Head, cut_cross_entropy, pick_block_size  # noqa: E402
 
 MIB = 2**20
 
@@ -33,13 +33,13 @@ def make_head(weights, bits, trainable):
     return Head(weights[0], scales=weights[1], biases=weights[2], quantization={"bits": bits})
 
 
-def losses(bits, trainable, chunk_size):
+def losses(bits, trainable, chunk_size, block_size=0):
     def stock(hidden, labels, *weights):
         logits = make_head(weights, bits, trainable).multiply(hidden, transpose=True)
         return nn.losses.cross_entropy(logits, labels).astype(mx.float32).mean()
 
     def cce(hidden, labels, *weights):
-        return cut_cross_entropy(hidden, make_head(weights, bits, trainable), labels, chunk_size)
+        return cut_cross_entropy(hidden, make_head(weights, bits, trainable), labels, chunk_size, block_size)
 
     return {"stock": stock, "cce": cce}
 
@@ -100,9 +100,11 @@ def fused_stock(arrays, trainable):
 
 def print_counts(arrays, bits, trainable, options):
     tokens, vocab_size, hidden_size = options.shape
-    ours, stock = count(losses(bits, trainable, options.chunk_size)["cce"], *arrays), fused_stock(arrays, trainable)
+    block_size = pick_block_size(tokens, make_head(arrays[2:], bits, trainable), options.chunk_size)
+    ours, stock = count(losses(bits, trainable, 0, block_size)["cce"], *arrays), fused_stock(arrays, trainable)
     product = 2 * tokens * vocab_size * hidden_size
     print(
+        f"  on a GPU, in blocks of {block_size} tokens:\n"
         f"  products {ours.flops / stock.flops:.3f}  {ours.flops / product:.2f} / {stock.flops / product:.0f} "
         f"of {product / 1e9:,.0f} GFLOP\n"
         f"  bytes    {ours.bytes / stock.bytes:.3f}  {ours.bytes / 1e9:.2f} / {stock.bytes / 1e9:.2f} GB moved, "
@@ -163,9 +165,8 @@ def main():
     options = parser.parse_args()
     dtype = getattr(mx, options.dtype)
     where = mx.device_info()["device_name"] if mx.default_device() == mx.gpu else f"the CPU, with {BLAS.name}"
-    chunk_size = options.chunk_size or pick_chunk_size(*options.shape)
     print(f"MLX {mx.__version__} on {where}")
-    print(f"{' x '.join(map(str, options.shape))} in {options.dtype}, chunks of {chunk_size}; cce / stock")
+    print(f"{' x '.join(map(str, options.shape))} in {options.dtype}; cce / stock")
     kinds = {}
     for bits in options.bits:
         kinds |= {f"{bits}-bit": (bits, False)} if bits else {"frozen": (0, False), "trainable": (0, True)}

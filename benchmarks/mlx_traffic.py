@@ -2,6 +2,7 @@
 
 The traffic is an estimate. Each kernel reads its inputs and writes its outputs once, views are free, and an
 element-wise result that only one element-wise kernel reads is fused into it, as `mx.compile` does.
+The graph is that of an NVIDIA card, with one kernel for the fused loss and one for its gradient.
 """
 
 import math
@@ -11,6 +12,8 @@ from unittest import mock
 
 import mlx.core as mx
 from mlx.utils import tree_flatten, tree_map
+
+from mlflow_bench.workloads.mlx_cce import cce
 
 PRODUCTS = {"Matmul", "AddMM", "QuantizedMatmul"}
 VIEWS = {"Depends", "ExpandDims", "Flatten", "Reshape", "Slice", "Squeeze", "StopGradient", "Transpose", "Unflatten"}
@@ -27,7 +30,22 @@ class Traffic:
 
 
 def count(loss, *arrays):
-    """Forward and backward, for a `loss` whose gradient is that of one `mx.custom_function`."""
+    return _add_up(trace(loss, *arrays))
+
+
+def _fused_pair(function, primals, cotangents):
+    """The CPU has no fused loss. A row's sum and a subtraction read and write as much as its two kernels."""
+    [logits], [cotangent] = primals, cotangents
+    return [logits.sum(axis=1)], [logits - cotangent[:, None].astype(logits.dtype)]
+
+
+def _unpack(weight, scales, biases, bits):
+    """One kernel too, on a GPU."""
+    return mx.broadcast_to(weight[..., None], (*weight.shape, 32 // bits)).astype(scales.dtype).flatten(1)
+
+
+def trace(loss, *arrays):
+    """The operations of both passes, for a `loss` whose gradient is that of one `mx.custom_function`."""
     gradients = []
 
     class Unrolled:
@@ -49,9 +67,13 @@ def count(loss, *arrays):
         return loss(*arrays), *(array for _, array in tree_flatten(gradients))
 
     records = []
-    with mock.patch.object(mx, "custom_function", Unrolled), mx.stream(mx.cpu):
+    with (
+        mock.patch.multiple(mx, custom_function=Unrolled, vjp=_fused_pair, dequantize=_unpack),
+        mock.patch.object(cce, "_on_cuda", lambda: True),
+        mx.stream(mx.cpu),
+    ):
         mx.export_function(records.append, both, *arrays)
-    return _add_up([each for each in records if each["type"] == "primitive"])
+    return [each for each in records if each["type"] == "primitive"]
 
 
 def _add_up(nodes):
@@ -80,7 +102,8 @@ def _add_up(nodes):
         reads = {array[0]: stored.get(array[0], _size(array)) for node in group for array in node["inputs"]}
         written = sum(map(_size, last["outputs"]))
         read = written if last["name"] in GATHERS else sum(size for name, size in reads.items() if name not in inside)
-        moved, launched = moved + read + written, launched + 1
+        moved += read + written
+        launched += len(last["inputs"]) if last["name"] == "Concatenate" else 1
         if last["name"] in PRODUCTS:
             flops += 2 * math.prod(last["outputs"][0][1]) * last["inputs"][0][1][-1]
     return Traffic(flops, moved, launched)

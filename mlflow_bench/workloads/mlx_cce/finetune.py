@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+
 from mlflow_bench import Case, Refusal, Trial, workload
 from mlflow_bench.workloads.mlx_cce.config import (
     ALIASES,
@@ -21,12 +23,12 @@ LOSS_TOLERANCE = {"float32": 1e-4, "tf32": 1e-3, "float16": 5e-3, "bfloat16": 2e
 
 def prepare(case: Case[Config]) -> None:
     """Fetch the model, pack the text, and refuse what could not be trained."""
-    paths = {}
+    paths, fetch = {}, functools.cache(fetch_model)
     for variant in case.variants:
         config = variant.config
         if config.compile and variant.n_warmup == 0:
             raise Refusal("with warmup=0, compiling would count as step time; use warmup=1, or compile=false")
-        files = fetch_model(config.model, revision=config.revision, weights=config.weights == "pretrained")
+        files = fetch(config.model, revision=config.revision, weights=config.weights == "pretrained")
         # Such a model has a table of positions, and MLX would read past its end.
         if config.seq_len > (positions := files.config.get("n_positions") or config.seq_len):
             raise Refusal(f"seq_len={config.seq_len}, but {config.model} has only {positions} positions; lower it")
@@ -79,7 +81,7 @@ def mlx_cce(config: Config, trial: Trial) -> None:
     from mlx_lm.utils import get_total_parameters, maybe_set_recommended_wired_limit
 
     from mlflow_bench.workloads.mlx_cce.model import count_trainable, load_for_training
-    from mlflow_bench.workloads.mlx_cce.training import TrainingStep, make_loss, require_compile
+    from mlflow_bench.workloads.mlx_cce.training import TrainingStep, make_loss
 
     maybe_set_recommended_wired_limit()
     if on_gpu and mx.cuda.is_available():
@@ -95,10 +97,9 @@ def mlx_cce(config: Config, trial: Trial) -> None:
 
     batches = mx.load(trial.prepared["tokens"]).reshape(-1, config.batch_size, config.seq_len + 1)
     mx.eval(batches)
-    loss, loss_settings = make_loss(model, config, batches[0])
+    # Every round has the same weights and tokens, so one check is enough.
+    loss, loss_settings = make_loss(model, config, batches[0], check=trial.round == 0)
     trial.effective(**effective, **loss_settings)
-    if config.compile:
-        require_compile()
     train = TrainingStep(model, loss, config)
     mx.clear_cache()
 

@@ -25,10 +25,12 @@ Loss = Callable[[mx.array], mx.array]
 MAX_CHUNKS = 2048
 
 
-def make_loss(model: nn.Module, config: Config, sample: mx.array) -> tuple[Loss, dict[str, object]]:
+def make_loss(
+    model: nn.Module, config: Config, sample: mx.array, *, check: bool = True
+) -> tuple[Loss, dict[str, object]]:
     """The loss of a batch of `seq_len + 1` tokens a row, and the settings that took effect.
 
-    Any loss but the stock one is first checked against the model on the batch `sample`.
+    With `check`, any loss but the stock one is first checked against the model on the batch `sample`.
     """
     if config.loss == "stock":
         return lambda batch: default_loss(model, batch, mx.array([[1, config.seq_len]] * len(batch)))[0], {}
@@ -40,8 +42,9 @@ def make_loss(model: nn.Module, config: Config, sample: mx.array) -> tuple[Loss,
         sizes = _cce_sizes(config, split.head(), split.hidden(sample[:1, :-1]).shape[-1])
         head_loss = partial(cut_cross_entropy, **sizes)
         effective |= sizes
-    # The check's few tokens must make several blocks too.
-    check_loss(split, partial(head_loss, block_size=8) if "block_size" in effective else head_loss, sample)
+    if check:
+        # Its few tokens must make several blocks too.
+        check_loss(split, partial(head_loss, block_size=8) if "block_size" in effective else head_loss, sample)
     return lambda batch: head_loss(split.hidden(batch[:, :-1]), split.head(), batch[:, 1:]), effective
 
 

@@ -4,6 +4,7 @@ MLX has to wait for the trial. Its BLAS is chosen first, and its threads and its
 """
 
 import os
+from contextlib import suppress
 
 from mlflow_bench.workloads.shared.mlx_runtime import torch_hidden
 
@@ -11,3 +12,6 @@ os.environ["TRANSFORMERS_NO_ADVISORY_WARNINGS"] = "1"  # As mlx-lm does, or tran
 with torch_hidden():
     from huggingface_hub import snapshot_download  # noqa: F401
     from transformers import AutoTokenizer, PreTrainedTokenizer, PreTrainedTokenizerFast  # noqa: F401
+with suppress(ImportError):  # mlx-lm's trainer draws with it.
+    import rich.panel
+    import rich.progress  # noqa: F401

@@ -113,6 +113,7 @@ def test_weights_that_the_model_keeps_precise_are_not_cast(tmp_path, monkeypatch
         ({}, {"lora_modules": "q_proj,qkv"}, "have no 'qkv'; choose from down_proj"),
         ({"vocab_size": 20}, {}, "gives token 34, and the model has only 20"),
         ({"vocab_size": 4096}, {"loss": "cce", "chunk_size": 1}, "use 2 or more"),
+        ({}, {"queue_mb": 50}, "queue_mb is for MLX on an NVIDIA card"),
     ],
 )
 def test_what_cannot_be_trained_is_refused_before_any_trial(tmp_path, checkpoint, settings, message):
