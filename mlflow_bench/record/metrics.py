@@ -68,6 +68,9 @@ _HEADLINE = Metric(headline=True)
 _NO_VERDICT = Metric(better="neither", headline=False)
 # The first ending that fits gives a metric's defaults.
 _ENDINGS = {
+    "_per_ms": Metric(unit="/ms", better="higher", merge="rate"),
+    "_per_mib": Metric(unit="/MiB", better="higher"),
+    "_per_j": Metric(unit="/J", better="higher"),
     "_ms": Metric(unit="ms", better="lower", headline=True, merge="slowest"),
     "_per_s": Metric(unit="/s", better="higher", merge="rate"),
     "_s": Metric(unit="s", better="lower", merge="slowest"),

@@ -1,4 +1,4 @@
-"""A report with the fields that `vllm bench serve --save-result` writes, and round numbers."""
+"""Reports with the fields that `vllm bench serve --save-result` and `sglang.bench_serving` write, and round numbers."""
 
 VLLM = {
     "backend": "openai",
@@ -18,4 +18,22 @@ VLLM = {
     "mean_tpot_ms": 10.0,
     "p99_tpot_ms": 12.0,
     "mean_itl_ms": 30.0,
+}
+SGLANG = {
+    "tag": None,
+    "backend": "sglang",
+    "dataset_name": "random",
+    "request_rate": 4.0,
+    "max_concurrency": None,
+    "server_info": {"model_path": "tiny", "tp_size": 2, "quantization": None},
+    "duration": 50.0,
+    "completed": 200,
+    "total_input_tokens": 60000,
+    "total_output_tokens": 30000,
+    "total_output_tokens_retokenized": 29900,
+    "request_throughput": 4.0,
+    "mean_e2e_latency_ms": 2000.0,
+    "p99_e2e_latency_ms": 7000.0,
+    "mean_ttft_ms": 90.0,
+    "concurrency": 7.9,
 }

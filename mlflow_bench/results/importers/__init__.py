@@ -2,6 +2,8 @@
 
 import hashlib
 import json
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -9,16 +11,18 @@ from typing import Any
 from pydantic import ValidationError
 
 from mlflow_bench.errors import Refusal
-from mlflow_bench.record.tool_results import NoMeasurement, read_tool_results
+from mlflow_bench.record.params import case_label, spell
+from mlflow_bench.record.tool_results import NoMeasurement, ToolResult, read_tool_results
 from mlflow_bench.redaction import redact_all
-from mlflow_bench.results.importers import scripts, tools
+from mlflow_bench.results.importers import scripts
 from mlflow_bench.results.journal import SCHEMA
-from mlflow_bench.results.model import Result
+from mlflow_bench.results.model import Result, Round, VariantResult
 from mlflow_bench.results.series import json_for_report
+from mlflow_bench.results.summary import fingerprint
 
 MAX_BYTES = 2**30
 _KINDS = (
-    "give a result.json of mlflow-bench, the JSON of llama-bench, vllm bench serve or AIPerf, "
+    "give a result.json of mlflow-bench, the JSON of llama-bench, vllm bench serve, SGLang or AIPerf, "
     "or a result file of the speculator, moe_optimizer, generate or pretrain script"
 )
 
@@ -29,7 +33,7 @@ def read_result(path: Path, *, for_report: bool = False) -> Result:
         if isinstance(data, dict) and "schema" in data and "variants" in data:
             return _our_own(data)
         if measured := read_tool_results([redact_all(data)]):
-            return tools.convert(measured, f"import-{_digest(data)}")
+            return _of_a_tool(measured, f"import-{_digest(data)}")
         for recognises, convert in scripts.FORMATS:
             if recognises(data):
                 return convert(redact_all(data), f"import-{_digest(data)}")
@@ -91,3 +95,45 @@ def _read_json(path: Path, for_report: bool) -> Any:
         raise Refusal(f"{path} {what} at line {error.lineno}; get a whole copy") from None
     except (UnicodeDecodeError, RecursionError):
         raise Refusal(f"{path} is not JSON text, so it is of another kind; {_KINDS}") from None
+
+
+def _of_a_tool(measured: Sequence[ToolResult], id: str) -> Result:
+    """Those that differ in their load are cases, and those that differ in anything else are variants.
+
+    A file holds one run of each, so it gives ratios and no verdict. A configuration that it repeats is numbered.
+    """
+    names, cases = _differences([each.params for each in measured]), _differences([each.load for each in measured])
+    repeats: Counter[str] = Counter()
+    variants = []
+    for each, own, case in zip(measured, names, cases, strict=True):
+        if "model" in own:
+            own.pop("model_type", None)
+        repeats[title := case_label(own | case)] += 1
+        variants.append(_variant(each, own | ({"repeat": repeats[title]} if repeats[title] > 1 else {}), case))
+    tool = measured[0].tool
+    return Result(id=id, workload=tool, status="finished", variants=variants, provenance={"imported_from": tool})
+
+
+def _variant(measured: ToolResult, own: dict[str, Any], case: dict[str, Any]) -> VariantResult:
+    params = measured.params | measured.load
+    identity = {"workload": measured.tool, **{f"params.{name}": spell(value) for name, value in params.items()}}
+    identity |= {name: measured.facts[name] for name in ("cpu", "accelerators_used") if name in measured.facts}
+    return VariantResult(
+        name=case_label(own) or "default",
+        case=case,
+        case_label=case_label(case),
+        status="finished",
+        params=params,
+        metrics=measured.metrics,
+        identity=identity,
+        fingerprint=fingerprint(identity),
+        provenance=measured.facts,
+        warnings=measured.warnings,
+        doubts=measured.doubts,
+        rounds=[Round(round=0, status="finished", metrics=measured.metrics)],
+    )
+
+
+def _differences(rows: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
+    """Each row without what all of them share."""
+    return [{key: value for key, value in row.items() if any(each.get(key) != value for each in rows)} for row in rows]

@@ -18,11 +18,14 @@ _SCRIPTS = (".py", ".sh", ".js", ".jl")
 class Config:
     cmd: str = param("", "the program and its arguments, quoted as for a shell; you can also give it after --")
     env: str | None = param(None, "environment variables, such as 'OMP_NUM_THREADS=4 MALLOC_ARENA_MAX=1'")
-    reads: Literal["none", "json", "llama-bench", "vllm", "aiperf"] = param(
+    reads: Literal["none", "json", "llama-bench", "vllm", "sglang", "aiperf"] = param(
         "none", "also log the program's own numbers, from JSON in this format"
     )
     result_file: str | None = param(
         None, "the JSON file with those numbers, if cmd does not name it; * matches any text"
+    )
+    fresh_prompts: bool = param(
+        False, "say that no run of a load tool can meet a warm prefix cache", fingerprint="unless_default"
     )
     build: str | None = param(
         None, "a shell command that builds the program, once for each git_ref", fingerprint="unless_default"

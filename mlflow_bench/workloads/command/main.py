@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 import os
-import secrets
 import shutil
 import subprocess
 from contextlib import nullcontext
-from itertools import pairwise
 from typing import IO
 
 from mlflow_bench import Case, Metric, ProgramError, Refusal, Step, Trial, workload
 from mlflow_bench.workloads.command.config import Config
-from mlflow_bench.workloads.command.reading import Reader
+from mlflow_bench.workloads.command.reading import WARM_CACHE, LoadTool, Reader
 from mlflow_bench.workloads.shared.gpus import Cards
 from mlflow_bench.workloads.shared.programs import at_commit, check_threads, isolate_mlflow, variables
 
@@ -50,17 +48,19 @@ def command(config: Config, trial: Trial) -> None:
     if "PYTHONUNBUFFERED" not in variables(config.env):
         os.environ.pop("PYTHONUNBUFFERED", None)  # The harness sets it, and it slows a program that prints much.
     cards, words = Cards(trial), at_commit(trial, config.words())
-    reader = None if config.reads == "none" else Reader(config, trial)
+    tool = LoadTool(config)
+    reader = None if config.reads == "none" else Reader(config, trial, tool)
 
     while trial.more():
         with trial.open_log("stdout") as stdout, trial.open_log("stderr") as stderr:
             # Results are looked for inside the step. Outside it, another variant may be writing the same file.
             step = trial.begin_step()
-            if reader:
-                with step.untimed():
+            with step.untimed():
+                added = tool.added_arguments()
+                if reader:
                     reader.before_run()
             with cards.watch() if step.phase == "warmup" else nullcontext():
-                status = _run(step, [*words, *_for_vllm_bench(words, trial)], stdout, stderr)
+                status = _run(step, words + added, stdout, stderr)
             with step.untimed():
                 if status:
                     raise ProgramError(words[0], stderr if stderr.seek(0, os.SEEK_END) else stdout, status)
@@ -69,19 +69,8 @@ def command(config: Config, trial: Trial) -> None:
             step.end()
     if reader:
         reader.record()
-
-
-def _for_vllm_bench(words: list[str], trial: Trial) -> list[str]:
-    """With one seed, `vllm bench serve` sends the same prompts in every run, and the server has them in its cache."""
-    if not any(os.path.basename(word).startswith("vllm") for word in words) or ("bench", "serve") not in pairwise(
-        words
-    ):
-        return []
-    flags = {word.partition("=")[0].replace("_", "-") for word in words}
-    if "--seed" in flags:
-        trial.doubt("with one --seed, every run repeats the prompts, which a prefix cache serves; leave --seed out")
-    added = {"--seed": str(secrets.randbits(31)), "--percentile-metrics": "ttft,tpot,itl,e2el"}
-    return [word for flag, value in added.items() if flag not in flags for word in (flag, value)]
+    if tool.sends_prompts and tool.repeats_prompts:
+        trial.doubt(WARM_CACHE)
 
 
 def _run(step: Step, words: list[str], stdout: IO[bytes], stderr: IO[bytes]) -> int:

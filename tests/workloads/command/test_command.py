@@ -6,14 +6,15 @@ import sys
 import pytest
 
 from mlflow_bench import Case, Refusal
+from mlflow_bench.record.metrics import Metrics
 from mlflow_bench.record.params import shorten_pair
 from mlflow_bench.workloads.command import command
 from mlflow_bench.workloads.command.config import Config
-from mlflow_bench.workloads.command.reading import json_values
+from mlflow_bench.workloads.command.reading import json_values, numbers_in
 from tests.support import nvml
 from tests.support.bench import ROOT
 from tests.support.generation import SETTINGS, Record
-from tests.support.tool_reports import VLLM
+from tests.support.tool_reports import SGLANG, VLLM
 from tests.support.worker import make_trial, make_variant
 
 PYTHON = shlex.quote(sys.executable)
@@ -93,7 +94,7 @@ def test_the_card_that_it_uses_is_found_and_measured(bench):
 
 def test_a_tool_s_figures_get_a_paired_verdict(bench):
     for name, ttft_ms in (("a", 50), ("b", 25)):
-        bench.write(name, json.dumps(VLLM | {"mean_ttft_ms": ttft_ms, "p99_ttft_ms": 2 * ttft_ms}))
+        bench.write(name, json.dumps(VLLM | {"failed": 0, "mean_ttft_ms": ttft_ms, "p99_ttft_ms": 2 * ttft_ms}))
     options = ["--vary=cmd=cp a out.json,cp b out.json", "--reads=vllm", "--rounds=2", "--sensors=none"]
     outcome = bench.run("command", *options)
     for metric in ("ttft_ms", "ttft_ms_p99"):
@@ -141,6 +142,75 @@ def test_numbers_in_json_are_averaged_over_the_measured_runs(run, tmp_path):
     record = run(f"{PYTHON} -S tool.py", reads="json")
     assert record.values == pytest.approx({"eval_time_s": 2.5, "tokens_per_s": 14.4, "reported_step_ms": 5})
     assert "no number for once" in record.all("warning")[0]["message"]
+
+
+@pytest.mark.parametrize(
+    ("name", "key", "better"),
+    [
+        ("tokens/s", "tokens_per_s", "higher"),
+        ("throughput (img / sec)", "throughput_img_per_s", "higher"),
+        ("decode_tok_s", "decode_tok_per_s", "higher"),
+        ("GB/s", "GB_per_s", "higher"),
+        ("tokens_per_ms", "tokens_per_ms", "higher"),
+        ("tokens/J", "tokens_per_j", "higher"),
+        ("time_per_token_s", "time_per_token_s", "lower"),
+        ("first_token_s", "first_token_s", "lower"),
+        ("eval/step_s", "eval_step_s", "lower"),
+        ("s/it", "s_it", "neither"),
+    ],
+)
+def test_a_rate_is_never_a_time(name, key, better):
+    assert (numbers_in({name: 1}), Metrics()[key].better) == ({key: 1}, better)
+
+
+def doubts(record):
+    return [each["reason"] for each in record.all("doubt")]
+
+
+@pytest.mark.parametrize("loss", ["NaN", "-nan", "Infinity", '"nan"'])
+def test_a_loss_that_is_not_finite_is_a_doubt_and_another_such_number_a_warning(run, tmp_path, loss):
+    (tmp_path / "out").write_text(f'{{"loss": 1}}\n{{"train": {{"loss": {loss}}}, "ratio": NaN, "rows": 2}}')
+    record = run("cat out", reads="json")
+    assert doubts(record) == ["the command's train_loss was NaN or infinite"]
+    assert "ratio" not in record.values and any("ratio was NaN" in each["message"] for each in record.all("warning"))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "params", "seeded", "doubted"),
+    [
+        ("--save-result", {}, True, False),
+        ("--save-result --dataset_name=sonnet --dataset-path s.txt", {}, True, False),
+        ("--save-result --seed 1", {}, False, True),
+        ("--save-result --dataset-path ShareGPT.json", {}, False, True),
+        ("", {}, False, True),
+        ("", {"fresh_prompts": True}, False, False),
+        ("-m sglang.bench_serving --dataset-name random", {"reads": "sglang"}, True, False),
+        ("-m sglang.bench_serving", {"reads": "sglang"}, False, True),
+        ("-m sglang.bench_serving --flush-cache", {"reads": "sglang"}, False, False),
+        ("-m sglang.bench_serving --flush-cache --num-prompts 201", {"reads": "sglang"}, False, True),
+    ],
+)
+def test_each_run_of_a_load_tool_has_fresh_prompts_or_is_in_doubt(run, tmp_path, arguments, params, seeded, doubted):
+    report = SGLANG if "reads" in params else VLLM | {"failed": 0, "total_input_tokens": 80}
+    (tmp_path / "tool.sh").write_text(f"echo \"$@\" >> runs; echo '{json.dumps(report)}'")
+    record = run(f"sh tool.sh {arguments}", **{"reads": "vllm"} | params)
+    assert (len(set((tmp_path / "runs").read_text().splitlines())), len(doubts(record))) == (
+        3 if seeded else 1,
+        doubted,
+    )
+
+
+def test_failed_requests_put_a_run_in_doubt(run):
+    assert doubts(run(f"echo '{json.dumps(VLLM)}'", reads="vllm")) == ["requests failed (see error_percent)"]
+
+
+def test_the_decoder_sees_each_line_of_a_log_only_a_few_times(monkeypatch):
+    seen, decode = [], json.JSONDecoder.raw_decode
+    monkeypatch.setattr(json.JSONDecoder, "raw_decode", lambda self, text: seen.append(len(text)) or decode(self, text))
+    report = {"rows": [{"n": n} for n in range(500)]}
+    log = "[INFO] step\n{'loss': 1}\n{\n[1,\n" * 500 + f"done\n{json.dumps(report, indent=1)}\n"
+    assert list(json_values(log)) == [report]
+    assert sum(seen) < 6 * len(log)
 
 
 def test_where_tools_put_their_results(run, tmp_path):
