@@ -40,7 +40,7 @@ _RANDOM = re.compile(r"(?<![a-zA-Z0-9])(?=[a-zA-Z]*(?:\d|[a-z][A-Z]{2}[a-z]))(?=
 
 # `name=`, `"name": ` or, for an option, `--name ` and `'--name', `.
 _NAME = re.compile(
-    r"""(?<![\w.-])(?:([\w.-]{1,100})(?:\\?["']\]?)?[ \t]*[=:][ \t]*"""
+    r"""(?<![\w.-])(?:(?=([\w.-]{1,100}))\1(?:\\?["']\]?)?[ \t]*[=:][ \t]*"""
     r"""|(--?\w[\w.-]{0,100})(?:["'],\s*(?=["'])|(?:[ \t]|\\\n)+))"""
 )
 _VALUE = re.compile(
@@ -55,14 +55,14 @@ _FORMS = [
     for each in (
         r"https?://([^\s/:@]+)(?::(?:x-oauth-basic)?)?@",
         # A password may hold a slash, but `host:5000/a@b` has none.
-        r"://[^\s/:@\[]*:([^\s/]+|(?!\d+/)[^\s@'\"]+)@",
+        r"://[^\s/:@\[]*:([^\s/]{1,256}|(?!\d+/)[^\s@'\"]{1,256})@",
         r"(?<!\S)(?:-u|--user)[ =]['\"]?[a-zA-Z][\w.@-]*:([^\s/'\"][^\s'\"]*)",
         r"Bearer ([\w.~+/=-]{16,})",
         r"login ([0-9a-f]{40})\b",
         r"-----BEGIN [A-Z ]*PRIVATE KEY-----([\w\s+/=\\:,]+)",
         r"\b(hf_[A-Za-z0-9]{30,}|gh[pousr]_[A-Za-z0-9]{30,}|dapi[0-9a-f]{32}|AIza[\w-]{35}"
         r"|(?:github_pat_|glpat-|nvapi-|xox[abp]-|wandb_v1_|gsk_)[\w-]{20,}"
-        r"|sk-[\w-]{0,100}[A-Za-z0-9]{20}[\w-]*|eyJ[\w-]{10,}\.eyJ[\w-]{10,}\.[\w-]+)",
+        r"|sk-[\w-]{0,100}[A-Za-z0-9]{20}[\w-]*|eyJ[\w-]{10,1000}\.eyJ[\w-]{10,}\.[\w-]+)",
     )
 ]
 _SHORTEST = 6  # Masking every `1` or `abc` would destroy the text and protect nothing.
@@ -173,20 +173,23 @@ def _in_text(text: str) -> list[tuple[int, int]]:
     end = 0
     for named in _NAME.finditer(text):
         name = named[1] or named[2]
-        if named.start() < end or _words(name) is None or not (found := _VALUE.match(text, named.end())):
+        if named.start() < end or _words(name) is None:
             continue
-        start = found.start("bare" if found["bare"] else "quoted")
-        value = found["quoted"] if found["bare"] is None else _without_closing(found["bare"])
         given = name.startswith("-") or text[named.start() - 1 : named.start()] in ("?", "&")
-        if is_secret(name, value, given=given):
-            end = start + len(value)
+        # Its beginning decides, or a long line of names would be read again for each.
+        if is_secret(name, text[slice(*_value_at(text, named.end(), named.end() + 200))], given=given):
+            start, end = _value_at(text, named.end(), len(text))
             spans.append((start, end))
     return spans
 
 
-def _without_closing(value: str) -> str:
-    """A bare value may be the last thing in a bracket or a sentence."""
-    return value if value.startswith(("{", "[", "$")) else value.rstrip(")]}.")
+def _value_at(text: str, start: int, end: int) -> tuple[int, int]:
+    if not (found := _VALUE.match(text, start, end)):
+        return start, start
+    if (bare := found["bare"]) is None:
+        return found.span("quoted")
+    # It may be the last thing in a bracket or a sentence.
+    return found.start("bare"), found.start("bare") + len(bare if bare[0] in "{[$" else bare.rstrip(")]}."))
 
 
 def _keep(value: str, *, given: bool) -> None:

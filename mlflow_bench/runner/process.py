@@ -55,6 +55,7 @@ class WorkerProcess:
         self._passes = dict.fromkeys(self._ranks, 0)
         self._exits: dict[int, Exit] = {}
         self._output_bytes = 0
+        self._last_read: tuple[list[int], str] = [], ""
         self._strays: set[psutil.Process] | None = None
         self._paused: set[psutil.Process] = set()
         self._progress_s = self._collected_s = time.monotonic()
@@ -141,7 +142,7 @@ class WorkerProcess:
 
     def _conclude(self, ending: Ending) -> None:
         """A full disk is no fault of the variant's, so it interrupts the benchmark."""
-        said = f"{ending.reason}\n{last_lines(self._read_output(), 1)}"
+        said = f"{ending.reason}\n{last_lines(self._read_output()[-4096:], 1)}"
         places = [self.link.folder.parent, home(), Path.cwd()]
         if ending.status == "failed" and (disk := diagnosis.full_disk(said, places)):
             self.end(Ending("interrupted"))
@@ -223,11 +224,15 @@ class WorkerProcess:
 
     def _read_output(self) -> str:
         """Read what the trial's programs printed, and then what it printed itself."""
-        texts = []
-        for path in (*sorted(self.link.folder.glob("log-*")), self.link.folder / "output"):
-            with path.open("rb") as file:
-                texts.append(read_ends(file, _KEPT_BYTES, _KEPT_BYTES))
-        return redact("\n".join(filter(None, texts)))
+        paths = (*sorted(self.link.folder.glob("log-*")), self.link.folder / "output")
+        sizes = [path.stat().st_size for path in paths]
+        if sizes != self._last_read[0]:  # Masking a long log takes a second.
+            texts = []
+            for path in paths:
+                with path.open("rb") as file:
+                    texts.append(read_ends(file, _KEPT_BYTES, _KEPT_BYTES))
+            self._last_read = sizes, redact("\n".join(filter(None, texts)))
+        return self._last_read[1]
 
     def _signal_group(self, number: int) -> None:
         with suppress(ProcessLookupError, PermissionError):
