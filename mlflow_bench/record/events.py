@@ -254,10 +254,11 @@ class Table(RankEvent, kind="table"):
 
 @dataclass(frozen=True)
 class Operators(RankEvent, kind="operators"):
-    """The profiler's times per step. `clock` says of what."""
+    """The profiler's times per step. `clock` says of what, and `profile` has the fields of a `Profile`."""
 
     clock: str
     times_ms: dict[str, float]
+    profile: dict[str, Any] | None = None
 
 
 # Of one variant.

@@ -8,6 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field, PlainSerializer, PlainValidat
 
 from mlflow_bench.record.events import SCHEMA, Status
 from mlflow_bench.record.metrics import Better, Metric, Metrics
+from mlflow_bench.record.profile import Profile
 from mlflow_bench.record.settings import Settings
 
 Verdict = Literal["better", "worse", "same", "inconclusive"]
@@ -102,6 +103,7 @@ class VariantResult(_Model):
     tables: dict[str, list[dict[str, Any]]] = {}
     operators_clock: str | None = None
     operators_ms: dict[str, float] = {}
+    profile: Profile | None = None
     pilot_rounds: int | None = None
     rounds: list[Round] = []
 

@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, cast
 
 from mlflow_bench.record.events import (
     Annotation,
@@ -204,6 +204,7 @@ def _variant(
         doubts=doubts,
         operators_clock=operators.clock if operators else None,
         operators_ms=operators.times_ms if operators else {},
+        profile=cast(Any, operators and operators.profile),
         tables={event.name: event.rows for event in first.all(Table) if not event.rank},
         pilot_rounds=chosen.pilot if chosen else None,
         rounds=[with_series(each, for_report=for_report) for each in rounds],

@@ -15,7 +15,7 @@ from mlflow_bench.runner.diagnosis import Ending
 from mlflow_bench.runner.monitor import Monitor
 from mlflow_bench.runner.process import WorkerProcess
 
-_PROFILED_STEPS = 5
+_PROFILED_STEPS = 30
 
 
 def _nothing() -> None:

@@ -25,7 +25,6 @@ from mlflow_bench.record.metrics import Metrics
 from mlflow_bench.record.worker_jobs import (
     MARK,
     MARK_LIMIT,
-    Job,
     PrepareJob,
     TrialJob,
     VariantJob,
@@ -38,7 +37,7 @@ from mlflow_bench.worker.channel import Channel
 from mlflow_bench.worker.definition import Asked, Workload
 from mlflow_bench.worker.loading import is_users, load, search_path
 from mlflow_bench.worker.paced_loop import PacedLoop
-from mlflow_bench.worker.profiling import ProfilingChannel
+from mlflow_bench.worker.profiling import ProfiledLoop
 from mlflow_bench.worker.recorder import Case, Variant
 from mlflow_bench.worker.schema import build_config, describe, describe_fields, plain
 from mlflow_bench.worker.trial import Skipped, Trial
@@ -53,7 +52,7 @@ def main(folder: str) -> int:
     faulthandler.enable()
     # When a trial hangs, the runner asks where.
     faulthandler.register(signal.SIGUSR2, Path(folder, f"stack-{rank}").open("w"), all_threads=True)  # noqa: SIM115
-    channel = _connect(folder, job, rank)
+    channel = Channel(folder, rank, job.trial if isinstance(job, TrialJob) else None)
     match job:
         case TrialJob():
             return _reporting(channel, lambda: _run_trial(channel, job, rank, local_rank, Path(folder)))
@@ -83,12 +82,6 @@ def _wear_mark() -> None:
     if sys.platform == "linux" and MARK in os.environ:
         with suppress(ValueError, OSError):  # The limit has a ceiling, so only the variable marks us.
             resource.setrlimit(MARK_LIMIT, (mark_number(os.environ[MARK]), resource.getrlimit(MARK_LIMIT)[1]))
-
-
-def _connect(folder: str, job: Job, rank: int) -> Channel:
-    if not isinstance(job, TrialJob):
-        return Channel(folder, rank)
-    return ProfilingChannel(folder, rank, job) if job.profile else Channel(folder, rank, job.trial)
 
 
 def _cause(error: BaseException) -> Cause:
@@ -195,6 +188,8 @@ def _run_trial(channel: Channel, job: TrialJob, rank: int, local_rank: int, logs
     if is_watched and workload.user_code and not files:
         files = environment.FileWatch(variant.params.values())
     loop = PacedLoop(channel, variant.settings)
+    if job.profile:
+        loop = ProfiledLoop(channel, variant.settings, Path(variant.artifacts), rank)
     loop.metrics = Metrics(workload.metrics)
 
     def leave(problem: Exception | None) -> NoReturn:

@@ -78,6 +78,8 @@ class _Activity:
 class PacedLoop(Loop):
     """The runner says when a step may begin."""
 
+    step_type = Step
+
     def __init__(self, channel: Channel, settings: VisibleSettings) -> None:
         super().__init__(channel.emit, settings.warmup, settings.steps)
         self._channel = channel
@@ -129,10 +131,10 @@ class PacedLoop(Loop):
         if position in (0, self._steps):
             self._window = Window("step")
         if position < 0:
-            self._open = Step(self, self.done, "warmup")
+            self._open = self.step_type(self, self.done, "warmup")
         else:
             phase = "measured" if position < self._steps else "energy"
-            self._open = Step(self, self._warmup + position % self._steps, phase)
+            self._open = self.step_type(self, self._warmup + position % self._steps, phase)
         return self._open
 
     def ended(self, step: Step, record: dict[str, Any]) -> None:

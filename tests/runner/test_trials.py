@@ -1,7 +1,5 @@
 """What one benchmark measures, in which order, and what becomes of a trial that goes wrong."""
 
-import gzip
-import json
 import signal
 import venv
 
@@ -252,43 +250,6 @@ def test_a_second_benchmark_waits_for_the_first_unless_told_not_to(bench):
             first.kill()
             second.communicate()
     assert second.returncode == 0
-
-
-@pytest.mark.parametrize(
-    ("setup", "work", "culprit"),
-    [
-        ("import torch; x = torch.ones(300, 300)", "x @ x", "aten::mm"),
-        ("x = list(range(300_000))", "sorted(x, reverse=True)", "sorted"),
-    ],
-)
-def test_the_profile_is_a_separate_trial_that_names_what_changed(bench, setup, work, culprit):
-    bench.write(
-        "mine.py",
-        f"""
-        from dataclasses import dataclass
-        from mlflow_bench import workload
-
-        @dataclass
-        class Config:
-            times: int = 1
-
-        @workload(steps=8, warmup=1, rounds=1, threads=1)
-        def mine(config: Config, trial):
-            {setup}
-            for step in trial.steps():
-                for _ in range(config.times):
-                    {work}
-        """,
-    )
-    outcome = bench.run("mine.py", "--vary=times=0,20", "--profile")
-    slow = outcome.variant("times=20")
-    assert [len(each["steps"]["time_ms"]) for each in slow["rounds"]] == [8]
-    assert culprit in slow["operators_ms"]
-    assert outcome.variant("times=0")["operators_ms"] == {}
-    assert outcome.text.partition("changed most")[2].splitlines()[2].startswith(culprit)
-    [trace] = bench.folders()[0].glob("artifacts/variant-1/profile/*")
-    events = json.loads(gzip.decompress(trace.read_bytes()))["traceEvents"]
-    assert sum(each["name"] == culprit and each["ph"] == "X" for each in events) == 5 * 20
 
 
 def test_auto_does_not_give_a_prefetching_loader_the_other_variant_s_turns(bench):

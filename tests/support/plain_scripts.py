@@ -43,9 +43,9 @@ def _trial(folder, settings, params):
     os.chdir(folder)
     with open("output", "ab") as output:
         os.dup2(output.fileno(), 2)
-    record = Record()
+    record, profile = Record(), params.pop("profile", False)
     try:
-        script(Config(**params), make_trial(record, settings, folder, leave=_leave))
+        script(Config(**params), make_trial(record, settings, folder, profile=profile, leave=_leave))
     except _Left:
         pass
     except Refusal as refusal:

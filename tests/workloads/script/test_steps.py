@@ -379,6 +379,18 @@ def test_compiled_code_is_one_graph_compiled_once(tmp_path, compiled, seen):
     assert (tmp_path / "graphs").read_text() == "compiled\n"
 
 
+def test_the_profiler_does_not_make_compiled_code_compile_again(tmp_path):
+    compiled = """
+        def count(graph, inputs):
+            print("compiled", file=open("graphs", "a"))
+            return graph
+        model = torch.compile(torch.nn.Sequential(model.embed, model.head), backend=count, fullgraph=True)
+    """
+    [event] = run_script(tmp_path, [PARTS, compiled, ONE, LOOP], profile=True).all("operators")
+    assert event["profile"]["operator_calls"]["aten::addmm"] == 1
+    assert (tmp_path / "graphs").read_text() == "compiled\n"
+
+
 def test_an_evaluation_is_in_its_step_and_in_no_stage(tmp_path):
     loop = """
         for number, ids in enumerate(loader):
