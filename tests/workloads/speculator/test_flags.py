@@ -4,8 +4,8 @@ import shlex
 import pytest
 
 from mlflow_bench import Refusal
-from mlflow_bench.workloads.speculator import effects
 from mlflow_bench.workloads.speculator.config import Config, translate
+from mlflow_bench.workloads.speculator.flags import _IN_A_CHECKPOINT, _LOADER, _TYPES_USING, refuse_idle_flags
 
 UNUSED_PORT = "http://127.0.0.1:1/v1"
 
@@ -41,14 +41,14 @@ def test_every_flag_is_logged_or_refused(prepared):
     for name in unlogged - {"seed"}:
         flags = Flags(values | {"draft_vocab_size": None}, {name: values[name]}, synthetic=True, on_cpu=True)
         with pytest.raises(Refusal, match="has no effect"):
-            effects.refuse_idle_flags([(SimpleNamespace(), flags)])
+            refuse_idle_flags([(SimpleNamespace(), flags)])
 
 
 def test_the_tables_name_only_flags_that_exist():
     from speculators.train.config.schema import CONFIG_DESTS
 
-    named = {name for names, _ in effects._TYPES_USING for name in names}
-    assert named | {*effects._IN_A_CHECKPOINT, *effects._LOADER, *Config().flags} <= CONFIG_DESTS
+    named = {name for names, _ in _TYPES_USING for name in names}
+    assert named | {*_IN_A_CHECKPOINT, *_LOADER, *Config().flags} <= CONFIG_DESTS
 
 
 @pytest.mark.parametrize(
