@@ -113,7 +113,7 @@ _QUEUE = (
 
 def _serving(tool: str, reports: list[Report]) -> list[ToolResult]:
     """SGLang's tool began as a copy of vLLM's. Both can append the runs of a sweep to one file."""
-    if not any(report["completed"] and report["duration"] > 0 for report in reports):
+    if not any(report["completed"] and 0 < report["duration"] < math.inf for report in reports):
         raise NoMeasurement(f"no request of {'vllm bench serve' if tool == 'vllm' else 'bench_serving'} succeeded")
     results = [_served(tool, report) for report in reports]
     # The lengths are measured, so those of like work differ a little.
@@ -153,12 +153,12 @@ def _served(tool: str, report: Report) -> ToolResult:
         lengths = {name: _round_length(total / completed) for name, total in totals.items() if total}
     rate = report.get("request_rate") or "inf"
     rate = rate if rate == "trace" else float(rate)
-    arrivals = _given(concurrency=report.get("max_concurrency"), rate=rate != math.inf and rate)
+    arrivals = _given(concurrency=int(report.get("max_concurrency") or 0), rate=rate != math.inf and rate)
     load = arrivals | _given(
         burstiness="rate" in arrivals and report.get("burstiness") != 1 and report.get("burstiness"),
         **{name: report.get(name) for name in ("ramp_up_strategy", "ramp_up_start_rps", "ramp_up_end_rps")},
         dataset=report.get("dataset_name"),
-        requests=sent or completed,
+        requests=int(sent or completed),
         **lengths,
     )
     server = report.get("server_info") or {}

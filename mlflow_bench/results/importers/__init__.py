@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -87,7 +88,7 @@ def _read_json(path: Path, for_report: bool) -> Any:
             raise Refusal(f"{path} is empty; {_KINDS}") from None
         if error.msg == "Extra data":
             with suppress(ValueError, RecursionError):  # llama-bench and vLLM can write one result a line.
-                return [json.loads(line) for line in text.split("\n") if line.strip()]
+                return [json.loads(line) for line in re.split("[\r\n]", text) if line.strip()]
         if text[0] not in "{[" or error.msg == "Extra data":
             raise Refusal(f"{path} is not one JSON value, so it is of another kind; {_KINDS}") from None
         at_end = error.msg.startswith("Unterminated") or not set(error.doc[error.pos :]) & set("}]")
