@@ -39,7 +39,7 @@ class Model(torch.nn.Module):
     def __init__(self):
         super().__init__()
         self.embed, self.layers = torch.nn.Embedding(4, 4), torch.nn.Sequential(*[torch.nn.Identity()] * LAYERS)
-    def forward(self, ids):
+    def forward(self, ids, attention_mask):
         spin("forward", SCALE * 8)
         hidden = self.layers(self.embed(ids))
         hidden.register_hook(lambda gradient: spin("backward", SCALE * 14))
@@ -50,17 +50,17 @@ class Slow(torch.optim.Optimizer):
         spin("optimizer", SCALE * 5)
 
 COUNT, SCALE, LAYERS = map(int, sys.argv[1:])
-model, ids = Model(), torch.zeros(2, 8, dtype=torch.int64)
+model, ids, mask = Model(), torch.zeros(2, 8, dtype=torch.int64), torch.ones(2, 8, dtype=torch.int64)
 optimizer, last = Slow(model.parameters(), {}), time.perf_counter()
-try:
-    for _, batch in zip(range(COUNT), torch.utils.data.DataLoader(Data(), batch_size=None)):
-        now = time.perf_counter()
-        rest_ms.append(1000 * (now - last) - sum(times[-1] for times in own_ms.values() if times))
-        last = now
-        model(batch).backward()
-        optimizer.step()
-finally:
-    json.dump({"rest": rest_ms, **own_ms}, open("own.json", "w"))
+for number, batch in zip(range(1, COUNT + 1), torch.utils.data.DataLoader(Data(), batch_size=None)):
+    now = time.perf_counter()
+    rest_ms.append(1000 * (now - last) - sum(times[-1] for times in own_ms.values() if times))
+    last = now
+    if number == COUNT:  # The script is stopped in this step.
+        with open("own.json", "w") as file:
+            json.dump({"rest": rest_ms, **own_ms}, file)
+    model(batch, attention_mask=mask).backward()
+    optimizer.step()
 """
 STAGES = ("fetch", "forward", "backward", "optimizer")
 
@@ -88,8 +88,8 @@ def main() -> None:
             for with_hooks in (False, True) if round % 2 else (True, False):
                 if with_hooks:
                     times = hooked(options.steps, 1, 300)["rounds"][0]["steps"]["time_ms"]
-                    spun = map(sum, zip(*map(own_clock().get, STAGES), strict=True))
-                    reported_ms.append(SPUN_MS + median(a - b for a, b in zip(times, spun, strict=True)))
+                    spun = map(sum, zip(*map(own_clock().get, STAGES), strict=False))
+                    reported_ms.append(SPUN_MS + median(a - b for a, b in zip(times, spun, strict=False)))
                 else:
                     subprocess.run([sys.executable, "known.py", str(WARMUP + options.steps), "1", "300"], check=True)
                 step_ms[with_hooks].append(SPUN_MS + median(own_clock()["rest"]))

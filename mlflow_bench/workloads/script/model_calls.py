@@ -16,7 +16,7 @@ _WRAPPED = ("module", "_orig_mod", "_forward_module")
 _PADDING_MASKS = ("src_key_padding_mask", "key_padding_mask")
 
 
-@dataclass(frozen=True)
+@dataclass
 class Batch:
     """What a model was called with. Whatever is not clear is NaN.
 
@@ -29,9 +29,10 @@ class Batch:
     positions: float | None = None
     unpadded: Any = None
 
-    @property
     def tokens(self) -> float:
-        return float(self.positions or 0 if self.unpadded is None else self.unpadded)
+        if hasattr(self.unpadded, "item"):
+            self.unpadded = self.unpadded.item()
+        return (self.positions or 0) if self.unpadded is None else self.unpadded
 
 
 class Model:
@@ -75,8 +76,8 @@ class Model:
         for name in ("attention_mask", *_PADDING_MASKS):
             mask: Any = named.get(name)
             if isinstance(mask, self._tensor) and mask.ndim == 2 and mask.numel() == ids.numel():
-                return (mask == 0 if name in _PADDING_MASKS else mask != 0).sum()
-        return None if self._padding_id is None else (ids != self._padding_id).sum()
+                return (mask == 0 if name in _PADDING_MASKS else mask).count_nonzero()
+        return None if self._padding_id is None else (ids != self._padding_id).count_nonzero()
 
     def _could_be_ids(self, tensor: Any) -> bool:
         return tensor.ndim == 2 and tensor.dtype in self._id_types

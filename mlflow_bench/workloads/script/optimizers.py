@@ -2,11 +2,24 @@
 
 from __future__ import annotations
 
+import weakref
+from dataclasses import dataclass, field
 from typing import Any
-from weakref import WeakKeyDictionary
 
 # An optimizer that has worked before is waited for this long: a GAN's generator may step once to its critic's five.
 _PATIENCE = 16
+
+
+@dataclass
+class _Use:
+    """Attributes:
+    counts: How often each of its parts has stepped in this turn. A part goes by the id of its first parameter.
+    passes: The backward passes before its last step, or None if it has taken none.
+    """
+
+    counts: dict[int, int] = field(default_factory=dict)
+    passes: int | None = None
+    is_awaited: bool = True
 
 
 class Optimizers:
@@ -16,50 +29,51 @@ class Optimizers:
     """
 
     def __init__(self) -> None:
-        self._awaited: WeakKeyDictionary[Any, set[int]] = WeakKeyDictionary()
-        self._passes_at_last_use: WeakKeyDictionary[Any, int] = WeakKeyDictionary()
-        self._counts: dict[tuple[int, int], int] = {}
+        self._uses: dict[int, _Use] = {}
         self._outer = 0
+        self._most = 0
         self._has_turned = False
 
-    def expect(self, optimizer: Any) -> None:
-        self._awaited[optimizer] = set()
+    def expect(self, optimizer: Any) -> _Use:
+        if (key := id(optimizer)) not in self._uses:
+            self._uses[key] = _Use()
+            weakref.finalize(optimizer, self._uses.pop, key, None)
+        return self._uses[key]
 
     def stepped(self, optimizer: Any, passes: int) -> bool:
         """Whether it is new to a loop that has already taken steps. `passes` counts the backward passes so far."""
-        groups = getattr(optimizer, "param_groups", ())
-        part = next((id(group["params"][0]) for group in groups if len(group["params"])), 0)
-        last = self._passes_at_last_use.get(optimizer)
-        if is_new := last is None and self._has_turned:
+        use, part = self.expect(optimizer), 0
+        for group in getattr(optimizer, "param_groups", ()):
+            if len(group["params"]):
+                part = id(group["params"][0])
+                break
+        if is_new := use.passes is None and self._has_turned:
             self.start_afresh()
-        parts = self._awaited.setdefault(optimizer, set())
-        if part not in parts and last != passes:  # Its parameters were replaced.
-            parts.clear()
-        parts.add(part)
-        self._passes_at_last_use[optimizer], self._outer = passes, id(optimizer)
-        self._counts[self._outer, part] = self._counts.get((self._outer, part), 0) + 1
+        if not use.is_awaited or (part not in use.counts and use.passes != passes):  # Its parameters were replaced.
+            use.counts.clear()
+        use.counts[part] = use.counts.get(part, 0) + 1
+        use.passes, use.is_awaited = passes, True
+        self._outer, self._most = id(optimizer), max(self._most, use.counts[part])
         return is_new
 
     def stepped_inside(self, optimizer: Any) -> None:
         if id(optimizer) != self._outer:
-            self._awaited.pop(optimizer, None)
+            self.expect(optimizer).is_awaited = False
 
     def start_afresh(self) -> None:
         """Await those that have worked only once they work again."""
-        for optimizer in self._passes_at_last_use:
-            self._awaited.pop(optimizer, None)
+        for use in list(self._uses.values()):
+            use.is_awaited &= use.passes is None
 
     def take_full_turn(self) -> bool:
         """Whether the step is over. If so, the next one is counted from here."""
-        missing = [
-            (optimizer, parts)
-            for optimizer, parts in self._awaited.items()
-            if not parts or any((id(optimizer), part) not in self._counts for part in parts)
-        ]
-        if any(max(self._counts.values()) <= (_PATIENCE if parts else 1) for _, parts in missing):
-            return False
-        for optimizer, _ in missing:
-            del self._awaited[optimizer]
-        self._counts.clear()
-        self._has_turned = True
+        uses = list(self._uses.values())
+        for use in uses:
+            is_missing = use.is_awaited and not (use.counts and all(use.counts.values()))
+            if is_missing and self._most <= (_PATIENCE if use.counts else 1):
+                return False
+        for use in uses:
+            use.is_awaited &= bool(use.counts) and all(use.counts.values())
+            use.counts = dict.fromkeys(use.counts, 0)
+        self._most, self._has_turned = 0, True
         return True

@@ -363,7 +363,7 @@ class TorchHooks(Observer):
             has_tokens = bool(batches) and not self._config.tokens_per_step
             self._usual = _Usual(has_tokens, seen.rows() > 0, datasets, len(seen.updates), seen.unscored)
         if self._usual.has_tokens:
-            step.log(tokens=Later(lambda: sum(each.tokens for each in batches) if batches else math.nan))
+            step.log(tokens=Later(lambda: sum(each.tokens() for each in batches) if batches else math.nan))
             if any(each.unpadded is not None for each in batches):
                 step.log(padding_percent=Later(lambda: _padding_percent(batches)))
         if self._usual.datasets:
@@ -396,7 +396,7 @@ class TorchHooks(Observer):
 
 
 def _padding_percent(batches: list[Batch]) -> float:
-    return 100 * (1 - sum(each.tokens for each in batches) / max(sum(each.positions or 0 for each in batches), 1))
+    return 100 * (1 - sum(each.tokens() for each in batches) / max(sum(each.positions or 0 for each in batches), 1))
 
 
 def _is_tuning() -> bool:
