@@ -10,7 +10,7 @@ workload=$1 base=$2
 shift 2
 
 rm -f benchmark.json benchmark.md
-mlflow-bench run "$workload" --vary "git_ref=$base,HEAD" --rounds 6 \
+mlflow-bench run "$workload" --vary "git_ref=$base,HEAD" \
   --gate step_ms:5%,peak_memory_mib:2% --output benchmark.json "$@"
 status=$?
 [ -f benchmark.json ] && mlflow-bench report benchmark.json --output benchmark.md >/dev/null

@@ -2,8 +2,9 @@
 
 import math
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass, field
+from difflib import get_close_matches
 
 from mlflow_bench.errors import Refusal, suggest
 from mlflow_bench.record.metrics import BUILT_IN, COMPARED_STATISTICS, Metrics, name_problem, split_statistic
@@ -78,23 +79,15 @@ def ranking_limits(settings: Settings) -> tuple[Budget, ...]:
     return tuple(dict.fromkeys([*parse_within(settings.within), *parse_gate(settings.gate).budgets]))
 
 
-def broken(budgets: Iterable[Budget], values: Mapping[str, float]) -> list[str]:
-    """How these values break the budgets, a phrase for each. One that was not measured cannot be said to keep it."""
-    return [
-        f"{each.metric} was not measured" if each.metric not in values else f"not {each}"
-        for each in budgets
-        if each.metric not in values or not each.keeps(values[each.metric])
-    ]
-
-
 def require_direction(names: Iterable[str], metrics: Metrics, purpose: str) -> None:
     """Only a metric that has a better side can be held against a baseline, or ranked by."""
     for name in names:
         if not metrics[name].is_judged:
             known = _known(metrics)
-            hint = suggest(name, [each for each in known if metrics[each].is_judged])
-            if name in known or hint.startswith("choose"):
-                hint = f'give it a budget ({name}<=N), or declare it with Metric(better="lower") or "higher"'
+            near = get_close_matches(name.lower(), [each for each in known if metrics[each].is_judged], n=1)
+            hint = f'give it a budget ({name}<=N), or declare it with Metric(better="lower") or "higher"'
+            if near and name not in known:
+                hint = suggest(name, near)
             raise Refusal(f"{name!r} is no time, rate, memory or energy to {purpose}; {hint}")
 
 

@@ -2,62 +2,53 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from difflib import get_close_matches
+from typing import Any
 
-from mlflow_bench.analysis.comparisons import ONE_ROUND, round_values, shared_meanings, too_few_samples
-from mlflow_bench.analysis.intervals import around, holm
+from mlflow_bench.analysis.compare import interval, round_values
+from mlflow_bench.analysis.intervals import holm
 from mlflow_bench.errors import Refusal, suggest
-from mlflow_bench.limits import Budget
+from mlflow_bench.limits import Budget, parse_gate, parse_within
 from mlflow_bench.record.metrics import BUILT_IN, split_statistic
-from mlflow_bench.results.model import Comparison, GateCheck, Outcome, VariantResult
+from mlflow_bench.record.settings import Settings
+from mlflow_bench.results.model import Comparison, GateCheck, Outcome, Result, VariantResult
+from mlflow_bench.results.soundness import Problem, breaches, problems, shared_meanings
+
+# With no `rounds` given, a limit that still looks broken after so many rounds fails.
+LAST_CHANCE = 32
 
 
-def check_gates(
-    comparisons: Sequence[Comparison], thresholds: Mapping[str, float], *, fail_inconclusive: bool = False
-) -> list[GateCheck]:
-    """A gate trips when its metric is confidently worse, after Holm's correction, and by over its threshold.
+def check_gate(comparisons: Sequence[Comparison], held: Sequence[VariantResult], settings: Settings) -> list[GateCheck]:
+    """Check the comparisons against the gate's percentages, and the `held` variants against its budgets.
 
-    One that cannot be judged fails too.
+    A limit that cannot be judged fails too.
     """
-    gated = [each for each in comparisons if each.metric in thresholds]
-    significant = holm([1.0 if each.p_value is None else each.p_value for each in gated])
-    checks = []
-    for each, confident in zip(gated, significant, strict=True):
-        outcome, detail = _against_baseline(each, thresholds[each.metric], confident)
-        checks.append(
-            GateCheck(
-                **each.model_dump(include={"case", "case_label", "baseline", "candidate", "metric"}),
-                threshold=thresholds[each.metric],
-                outcome=outcome,
-                fails=_fails(outcome, fail_inconclusive),
-                detail=detail,
-            )
-        )
-    return checks
+    gate, bounded = parse_gate(settings.gate), settings.rounds is None
+    checks = _against_baselines(comparisons, gate.thresholds, bounded)
+    checks += [_against_budget(variant, budget, bounded) for variant in held for budget in gate.budgets]
+    failing = {"tripped", "unjudged"} | ({"inconclusive"} if settings.gate_inconclusive else set())
+    return [each.model_copy(update={"fails": each.outcome in failing}) for each in checks]
 
 
-def check_budgets(
-    variants: Sequence[VariantResult], budgets: Sequence[Budget], *, fail_inconclusive: bool = False
-) -> list[GateCheck]:
-    """A budget passes when the variant's whole interval keeps it, and trips when the whole interval breaks it."""
-    checks = []
-    for variant in variants:
-        for budget in budgets:
-            outcome, detail = _against_budget(variant, budget)
-            checks.append(
-                GateCheck(
-                    case=variant.case,
-                    case_label=variant.case_label,
-                    baseline="",
-                    candidate=variant.name,
-                    metric=budget.metric,
-                    threshold=budget.bound,
-                    relation=budget.relation,
-                    outcome=outcome,
-                    fails=_fails(outcome, fail_inconclusive),
-                    detail=detail,
-                )
-            )
-    return checks
+def held_to_budgets(result: Result) -> list[VariantResult]:
+    """Every variant that was meant to run. An older commit is not held, or no change could bring it back in."""
+    held = []
+    for variants in result.cases().values():
+        meant = [each for each in variants if each.status != "skipped" or each.requested] or variants[:1]
+        commits = [each.params.get("git_ref") for each in meant]
+        held += [each for each in meant if len(set(commits)) == 1 or each.params.get("git_ref") != commits[0]]
+    return held
+
+
+def check_names(result: Result) -> None:
+    """Refuse a misspelt metric in a setting. After one round, the workload has shown what it logs."""
+    if any(each.status == "failed" for each in result.variants):  # It may be the one that logs the metric.
+        return
+    settings = result.settings
+    refuse_unknown(parse_gate(settings.gate).metrics, result.variants, "gate")
+    # A later case may log what the first does not, and a ranking needs the metric only where it is logged.
+    sure = len(result.cases()) == 1
+    refuse_unknown([each.metric for each in parse_within(settings.within)], result.variants, "within", sure=sure)
+    refuse_unknown(filter(None, [settings.rank_by]), result.variants, "rank_by", sure=sure)
 
 
 def refuse_unknown(names: Iterable[str], variants: Sequence[VariantResult], setting: str, *, sure: bool = True) -> None:
@@ -71,54 +62,63 @@ def refuse_unknown(names: Iterable[str], variants: Sequence[VariantResult], sett
     logged = {name for each in rounds for name in (*each.steps, *each.observed) if name not in seen} - {"loss"}
     metrics = shared_meanings(*variants)
     for name in names if rounds else ():
-        if not (name in seen or split_statistic(name)[0] in logged or metrics.is_known(name) or metrics.source(name)):
-            hint = suggest(name, [*seen, *BUILT_IN])
-            if not (sure or get_close_matches(name, seen, cutoff=0.85)):
-                continue
-            if hint.startswith("choose"):
-                hint = suggest(name, [each for each in seen if not split_statistic(each)[1]])
+        if name in seen or split_statistic(name)[0] in logged or metrics.is_known(name) or metrics.source(name):
+            continue
+        if sure or get_close_matches(name, seen, cutoff=0.85):
+            near = get_close_matches(name.lower(), [*seen, *BUILT_IN], n=1)
+            hint = suggest(name, near or [each for each in seen if not split_statistic(each)[1]])
             raise Refusal(f"{setting} names {name!r}, which was not measured; {hint}")
 
 
-def _fails(outcome: Outcome, fail_inconclusive: bool) -> bool:
-    return outcome in ("tripped", "unjudged") or (fail_inconclusive and outcome == "inconclusive")
+def _against_baselines(
+    comparisons: Sequence[Comparison], limits: Mapping[str, float], bounded: bool
+) -> list[GateCheck]:
+    """A limit trips if its ratio is beyond it and significant by Holm's method, or if its whole interval is beyond."""
+    gated = [each for each in comparisons if each.metric in limits]
+    checks = []
+    for each, significant in zip(gated, holm([1.0 if c.p_value is None else c.p_value for c in gated]), strict=True):
+        fields: dict[str, Any] = each.model_dump(
+            include={"case", "case_label", "baseline", "candidate", "metric", "per"}
+        )
+        fields |= {"threshold": limits[each.metric], "problems": each.problems}
+        limit, sign = limits[each.metric], 1 if each.lower_is_better else -1
+        if each.p_value is not None and each.ci and each.ratio:
+            worse_by, ends = sign * (each.ratio - 1), [sign * (end - 1) for end in each.ci]
+        elif each.p_value is not None and each.difference_ci:
+            ends = [sign * end for end in each.difference_ci]
+            worse_by, limit = sum(ends) / 2, limit * abs(each.values[0] or 0)
+        else:
+            checks.append(GateCheck(**fields, outcome="unjudged"))
+            continue
+        beyond, out_of_rounds = worse_by > limit, bounded and each.method == "paired" and each.rounds >= LAST_CHANCE
+        trips = min(ends) > limit or (beyond and (significant or out_of_rounds))
+        fields |= {"value": worse_by, "ci": sorted(ends), "relative": bool(each.ratio), "beyond": beyond}
+        checks.append(GateCheck(**fields, outcome=_outcome(trips, max(ends) <= limit, each.problems)))
+    return checks
 
 
-def _against_baseline(comparison: Comparison, threshold: float, confident: bool) -> tuple[Outcome, str]:
-    if comparison.p_value is not None and comparison.ci and comparison.ratio:
-        change, ends, style = comparison.ratio - 1, [end - 1 for end in comparison.ci], ".1%"
-    elif comparison.p_value is not None and comparison.difference_ci:
-        ends, style = list(comparison.difference_ci), ".4g"
-        change, threshold = sum(ends) / 2, threshold * abs(comparison.baseline_value or 0)
-    else:
-        return "unjudged", f"cannot be judged: {comparison.note}"
-    sign = 1 if comparison.lower_is_better else -1
-    at_worst = max(sign * end for end in ends)
-    if confident and sign * change > threshold:
-        return "tripped", f"worse by {sign * change:{style}}"
-    if at_worst <= threshold:
-        return "passed", f"at most {at_worst:{style}} worse" if at_worst > 0 else "not worse"
-    return "inconclusive", f"not confidently over the threshold, but may be up to {at_worst:{style}} worse"
+def _against_budget(variant: VariantResult, budget: Budget, bounded: bool) -> GateCheck:
+    """A budget trips if its whole interval or every round breaks it. A peak and a measure of quality are exact."""
+    name, found = budget.metric, problems(budget.metric, variant)
+    fields: dict[str, Any] = {"case": variant.case, "case_label": variant.case_label, "candidate": variant.name}
+    fields |= {"baseline": "", "metric": name, "threshold": budget.bound, "relation": budget.relation}
+    if not all(each.only_flatters for each in found):
+        return GateCheck(**fields, outcome="unjudged", problems=found)
+    broken = [each for each in breaches([budget], variant) if each not in found]
+    fields |= {"value": variant.metrics[name], "beyond": bool(broken)}
+    if variant.meanings[name].quality or variant.meanings.is_peak(name):
+        return GateCheck(**fields, outcome=_outcome(bool(broken), True, found), problems=broken + found)
+    if (ends := interval(variant, name)) is None:
+        return GateCheck(**fields, outcome="unjudged", problems=[*found, Problem("one_round")])
+    rounds = round_values(variant, name).values()
+    trips = not any(map(budget.keeps, ends)) or not any(map(budget.keeps, rounds))
+    trips |= bool(broken) and bounded and len(rounds) >= LAST_CHANCE
+    return GateCheck(**fields, outcome=_outcome(trips, all(map(budget.keeps, ends)), found), ci=ends, problems=found)
 
 
-def _against_budget(variant: VariantResult, budget: Budget) -> tuple[Outcome, str]:
-    if variant.status != "finished":
-        return "unjudged", f"cannot be judged: {variant.name} did not finish ({variant.status})"
-    if (value := variant.metrics.get(budget.metric)) is None:
-        return "unjudged", f"cannot be judged: missing in {variant.name}"
-    if variant.meanings[budget.metric].quality:
-        return "passed" if budget.keeps(value) else "tripped", f"it is {value:.5g}"
-    if few := too_few_samples(budget.metric, variant):
-        return "unjudged", f"cannot be judged: {few}"
-    rounds = list(round_values(variant, budget.metric).values())
-    if (interval := around(value, rounds, variant.pilot_rounds)) is None:
-        return "unjudged", f"cannot be judged: {ONE_ROUND}"
-    detail = f"it is {value:.5g} (95% interval {interval[0]:.5g} to {interval[1]:.5g})"
-    kept = [budget.keeps(end) for end in interval]
-    if not any(kept):
-        return "tripped", detail
-    if variant.metrics.get("doubt_count"):
-        return "unjudged", f"cannot be judged: the figures of {variant.name} are in doubt"
-    if variant.metrics.get("nan_count"):
-        return "unjudged", f"cannot be judged: {variant.name} had non-finite losses"
-    return "passed" if all(kept) else "inconclusive", detail
+def _outcome(trips: bool, passes: bool, found: Sequence[Problem]) -> Outcome:
+    if trips:
+        return "tripped"
+    if found:
+        return "unjudged"
+    return "passed" if passes else "inconclusive"

@@ -6,11 +6,22 @@ With `plain` they are for a difference, which values of 0 or less still have.
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from statistics import fmean, stdev, variance
 
 LEVEL = 0.05
 _POWER = 0.8
-MOST_ROUNDS = 1000
+# A benchmark that runs until it is settled is judged only after so many rounds.
+LOOKS = (4, 6, 9, 14, 21, 32, 48, 72, 108, 162, 243, 365, 547, 821)
+# With these levels, the intervals of all looks hold together at 95%.
+_FIRST_LEVEL, _LEVEL_SHRINKS = 0.02, 0.72
+
+
+def level_after(rounds: int, *, looks: bool) -> float:
+    """The chance that an interval of so many rounds may miss. Before the first look, nothing has been judged."""
+    if not looks or rounds < LOOKS[0]:
+        return LEVEL
+    return _FIRST_LEVEL * _LEVEL_SHRINKS ** sum(look < rounds for look in LOOKS)
 
 
 @dataclass(frozen=True)
@@ -20,6 +31,7 @@ class Estimate:
     shift: float
     error: float | None = None
     freedom: float = 0
+    level: float = LEVEL
 
     @property
     def ratio(self) -> float:
@@ -34,16 +46,16 @@ class Estimate:
 
     @property
     def half_width(self) -> float | None:
-        return None if self.error is None else t_quantile(self.freedom, 1 - LEVEL / 2) * self.error
+        return None if self.error is None else t_quantile(self.freedom, 1 - self.level / 2) * self.error
 
     @property
     def p_value(self) -> float | None:
-        """Two-sided, against a ratio of 1."""
+        """Two-sided, against a ratio of 1. It is scaled to the level, so it is under 5% if the interval excludes 1."""
         if self.error is None:
             return None
         if self.error == 0:  # Memory may not vary at all.
             return float(self.shift == 0)
-        return 2 * t_below(self.freedom, -abs(self.shift) / self.error)
+        return min(2 * t_below(self.freedom, -abs(self.shift) / self.error) * LEVEL / self.level, 1.0)
 
 
 def t_below(freedom: float, t: float) -> float:
@@ -53,6 +65,7 @@ def t_below(freedom: float, t: float) -> float:
     return float(stdtr(freedom, t))
 
 
+@lru_cache(1024)
 def t_quantile(freedom: float, share: float) -> float:
     from scipy.special import stdtrit
 
@@ -60,50 +73,20 @@ def t_quantile(freedom: float, share: float) -> float:
 
 
 def paired(
-    baseline: Sequence[float], candidate: Sequence[float], *, plain: bool = False, pilot: int | None = None
+    baseline: Sequence[float],
+    candidate: Sequence[float],
+    *,
+    plain: bool = False,
+    looks: bool = False,
+    pilot: int | None = None,
 ) -> Estimate:
-    """Rounds of one benchmark: a paired t interval.
-
-    Where the first `pilot` rounds decided how many followed, only their spread gives an exact interval (Stein's).
-    """
+    """Rounds of one benchmark: a paired t interval. A journal with a `pilot` keeps the interval of that spread."""
     scaled = [b - a if plain else math.log(b / a) for a, b in zip(baseline, candidate, strict=True)]
     if len(scaled) < 2:
         return Estimate(scaled[0])
-    # Memory may not vary in the pilot, and yet later.
-    spread_from = scaled[:pilot] if stdev(scaled[:pilot]) else scaled
-    return Estimate(fmean(scaled), stdev(spread_from) / math.sqrt(len(scaled)), len(spread_from) - 1)
-
-
-def two_stage_rounds(pilot: Sequence[Sequence[float]], margin: float) -> int:
-    """The rounds that bring every interval within the margin, by Stein's rule: from the spread, never the ratio.
-
-    `pilot` has the first rounds of each variant, the baseline's first. One alone has the interval of its own mean.
-    """
-    if not pilot:
-        return 0
-    count = len(pilot[0])
-    widest = max(paired(*pair).half_width or 0.0 for pair in _pairs(pilot))
-    return max(count, math.ceil(count * (widest / math.log1p(margin)) ** 2))
-
-
-def width_despite_pilot(rounds: Sequence[Sequence[float]], pilot: int) -> float:
-    """The largest half-width from all rounds, among the variants that grew noisier after the pilot. 0 if none did.
-
-    Stein's rule assumes that none does. It is told by a one-sided F test of the two variances.
-    """
-    from scipy.special import fdtri
-
-    widths = [0.0]
-    for baseline, candidate in _pairs(rounds):
-        logs = [math.log(b / a) for a, b in zip(baseline, candidate, strict=True)]
-        first, later = logs[:pilot], logs[pilot:]
-        if len(later) > 1 and variance(later) > fdtri(len(later) - 1, pilot - 1, 1 - LEVEL) * variance(first):
-            widths.append(paired(baseline, candidate).half_width or 0.0)
-    return max(widths)
-
-
-def _pairs(rounds: Sequence[Sequence[float]]) -> list[tuple[Sequence[float], Sequence[float]]]:
-    return [(rounds[0], each) for each in rounds[1:]] or [([1.0] * len(each), each) for each in rounds]
+    spread_from = scaled[:pilot] if pilot and stdev(scaled[:pilot]) else scaled
+    error = stdev(spread_from) / math.sqrt(len(scaled))
+    return Estimate(fmean(scaled), error, len(spread_from) - 1, level_after(len(scaled), looks=looks))
 
 
 def separate(baseline: Sequence[float], candidate: Sequence[float], *, plain: bool = False) -> Estimate:
@@ -126,28 +109,6 @@ def against_history(earlier: Sequence[float], value: float, *, plain: bool = Fal
     if len(scaled) < 2:
         return Estimate(shift)
     return Estimate(shift, stdev(scaled) * math.sqrt(1 + 1 / len(scaled)), len(scaled) - 1)
-
-
-def around(value: float, rounds: Sequence[float], pilot: int | None = None) -> tuple[float, float] | None:
-    """The interval of one variant's own figure, from how its rounds vary."""
-    positive = min(value, *rounds) > 0
-    half = paired([1.0] * len(rounds), rounds, plain=not positive, pilot=pilot).half_width
-    if half is None:
-        return None
-    factor = math.exp(min(half, 100))
-    return (value / factor, value * factor) if positive else (value - half, value + half)
-
-
-def rounds_needed(estimate: Estimate, rounds: int, margin: float) -> int | None:
-    """The rounds with which a fresh benchmark reaches a verdict four times in five, if it is like this one."""
-    if estimate.error is None:
-        return None
-    spread = estimate.error * math.sqrt(rounds)
-    room = max(abs(estimate.shift), math.log1p(margin) - abs(estimate.shift))
-    for count in range(rounds + 1, MOST_ROUNDS + 1):
-        if smallest_change(spread, count) <= room:
-            return count
-    return None
 
 
 def smallest_change(spread: float, rounds: int) -> float:

@@ -88,10 +88,10 @@ class JobTracker:
             if not running:
                 self._settle(case, queued)
             elif new_rounds:
-                completed = self._completed(case)
-                number, done = max(completed.rounds_done.items(), key=lambda each: each[1])
-                wanted = completed.rounds_wanted(number, self._header.settings.rounds)
-                self._tell(case, f"{min(done, wanted)} of {wanted} rounds done" if wanted else f"{done} rounds done")
+                done, wanted = max(self._completed(case).rounds_done.values()), self._header.settings.rounds
+                self._tell(
+                    case, f"{done} of {wanted} rounds done" if isinstance(wanted, int) else f"{done} rounds done"
+                )
 
     def resumed(self) -> None:
         self._journal.append(Resumed(time.time()))
@@ -122,8 +122,7 @@ class JobTracker:
         return read_completed(read_journal(path, steps=False) if path.exists() else ())
 
     def _is_done(self, case: int, completed: Completed) -> bool:
-        settings = self._header.settings
-        return all(completed.is_done(n, settings.rounds, settings.profile) for n in self._variants(case))
+        return all(completed.is_done(n, self._header.settings) for n in self._variants(case))
 
     def _variants(self, case: int) -> list[int]:
         return [each["id"] for each in self._header.cases[case]["variants"]]

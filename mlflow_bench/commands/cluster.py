@@ -7,15 +7,14 @@ from contextlib import closing
 from mlflow_bench.cluster.config import SlurmConfig, read_config
 from mlflow_bench.cluster.job_tracker import JobTracker
 from mlflow_bench.cluster.slurm import SlurmError, require_slurm
-from mlflow_bench.commands.concluding import RunOutcome, announce, conclude
+from mlflow_bench.commands.concluding import RunOutcome, conclude
 from mlflow_bench.errors import Refusal
 from mlflow_bench.plan.model import Plan
 from mlflow_bench.plan.request import lost_a_secret
-from mlflow_bench.record.events import Header, Resumed, TrialEnd, TrialStart
+from mlflow_bench.record.events import Extended, Header, Resumed, TrialEnd, TrialStart
 from mlflow_bench.redaction import redact, redact_all
 from mlflow_bench.results.journal import Busy, Journal, read_header, read_journal
 from mlflow_bench.results.layout import Layout, new_layout
-from mlflow_bench.results.replay import replay
 from mlflow_bench.runner import benchmark
 from mlflow_bench.runner.progress import say
 from mlflow_bench.runner.signals import Interrupted, Stop
@@ -44,12 +43,15 @@ def run(plan: Plan, stop: Stop) -> RunOutcome:
         return _complete(plan, layout, jobs, upload, stop)
 
 
-def resume(plan: Plan, stop: Stop, layout: Layout) -> RunOutcome:
+def resume(plan: Plan, stop: Stop, layout: Layout, extension: Extended | None = None) -> RunOutcome:
     """Jobs that are still queued or running are waited for. The nodes check their own hardware."""
     with closing(Journal(layout.journal)) as journal:
         upload = LiveUpload(layout, journal, say, offline=plan.settings.offline)
         jobs = JobTracker(layout, journal, say)
         jobs.poll()
+        if extension:
+            journal.append(extension)
+            jobs.resumed()
         if not (jobs.open or jobs.unfinished()):
             jobs.end(_last_heard(layout))
             upload.open(resuming=True)
@@ -105,7 +107,7 @@ def _submit(jobs: JobTracker, config: SlurmConfig, stop: Stop) -> None:
 
 
 def _complete(plan: Plan, layout: Layout, jobs: JobTracker, upload: LiveUpload, stop: Stop) -> RunOutcome:
-    _watch(plan, layout, jobs, upload, stop)
+    _watch(jobs, upload, stop)
     jobs.end(time.time())
     outcome = conclude(plan, layout, upload)
     if jobs.failures and not jobs.new_rounds and not stop.asked:
@@ -118,14 +120,13 @@ def _complete(plan: Plan, layout: Layout, jobs: JobTracker, upload: LiveUpload, 
     return outcome
 
 
-def _watch(plan: Plan, layout: Layout, jobs: JobTracker, upload: LiveUpload, stop: Stop) -> None:
+def _watch(jobs: JobTracker, upload: LiveUpload, stop: Stop) -> None:
     began_s = time.monotonic()
     cancelling = failing = False
     while jobs.open:
         if not cancelling and stop.asked:
             cancelling = True
             say("cancelling the jobs")
-        watched = set(jobs.open)
         try:
             jobs.poll(cancel=cancelling)
             failing = False
@@ -135,8 +136,6 @@ def _watch(plan: Plan, layout: Layout, jobs: JobTracker, upload: LiveUpload, sto
             if not failing:
                 say(f"warning: {refusal}. The jobs go on, and so does the wait for them")
             failing = True
-        if (ended := sorted(watched - jobs.open.keys())) and len(plan.cases) > 1:
-            announce(replay(read_journal(layout.journal)), [plan.cases[case].label for case in ended])
         if jobs.open:
             upload.update()
             pause_s = 0 if cancelling else min(_PAUSE_SHARE * (time.monotonic() - began_s), _LONGEST_PAUSE_S)

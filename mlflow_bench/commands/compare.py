@@ -7,23 +7,20 @@ from string import ascii_uppercase
 
 import click
 
-from mlflow_bench.analysis.across import compare_results
-from mlflow_bench.analysis.comparisons import shared_meanings
-from mlflow_bench.analysis.gate import check_budgets, check_gates, refuse_unknown
-from mlflow_bench.analysis.verdicts import held_to_budgets
-from mlflow_bench.commands import Exit
+from mlflow_bench.analysis.differences import compare_results
+from mlflow_bench.analysis.gate import check_gate, held_to_budgets, refuse_unknown
+from mlflow_bench.commands import Exit, deliver, with_output
 from mlflow_bench.commands.sources import load, with_history
 from mlflow_bench.errors import Refusal
 from mlflow_bench.limits import FEWEST_EARLIER, parse_gate, percentage, require_direction
+from mlflow_bench.record.settings import Settings
 from mlflow_bench.redaction import redact
-from mlflow_bench.report import comparisons, markdown, spreadsheet, terminal
-from mlflow_bench.results.files import write_text
+from mlflow_bench.report import comparisons, words
 from mlflow_bench.results.model import Comparisons, Result
+from mlflow_bench.results.soundness import shared_meanings
 from mlflow_bench.store.connection import connect
 from mlflow_bench.store.errors import StoreError
 from mlflow_bench.store.records import GATE_TAG, tripped
-
-_SUFFIXES = {".md": "markdown", ".json": "json", ".csv": "csv"}
 
 
 @click.command("compare")
@@ -46,17 +43,7 @@ _SUFFIXES = {".md": "markdown", ".json": "json", ".csv": "csv"}
     help="Gate one run against the K comparable runs before it.",
 )
 @click.option("--margin", default="2%", show_default=True, help="A difference smaller than this counts as the same.")
-@click.option(
-    "--format",
-    "form",
-    type=click.Choice(["terminal", *_SUFFIXES.values()], case_sensitive=False),
-    help="The output format. By default it follows from the name of --output.",
-)
-@click.option(
-    "--output",
-    type=click.Path(dir_okay=False, path_type=Path),
-    help="Also write the comparison to a .md, .json or .csv file.",
-)
+@with_output
 def command(
     sources: tuple[str, ...],
     gates: tuple[str, ...],
@@ -75,33 +62,12 @@ def command(
         mlflow-bench compare before.json after.json --output comparison.md
         mlflow-bench compare RUN_ID --gate step_ms:5% --gate-history 10
     """
-    form = form or (_SUFFIXES.get(output.suffix.lower()) if output else "terminal")
-    if form is None or (output and form == "terminal"):
-        raise click.UsageError("name the output .md, .json or .csv, or give one of those as --format")
-
     gate = ",".join(gates)
     found = compare(sources, gate=gate, margin=margin, gate_inconclusive=gate_inconclusive, gate_history=gate_history)
-    blocks = comparisons.compared(found)
-    if output or form == "terminal":
-        terminal.show(blocks)
-    if form != "terminal":
-        text = (
-            markdown.render(comparisons.for_pull_request(found))
-            if form == "markdown"
-            else found.to_json()
-            if form == "json"
-            else spreadsheet.of_comparisons(found)
-        )
-        if output:
-            write_text(output, text)
-        else:
-            click.echo(text, nl=False)
-            if form == "csv":  # It has no place for these.
-                for line in [
-                    *(f"warning: {each}" for each in found.warnings),
-                    *(each.text for each in comparisons.gate_lines(found.gates)),
-                ]:
-                    click.echo(line, err=True)
+    deliver(comparisons.of_comparisons(found), comparisons.compared(found), form, output)
+    if form == "csv" and not output:  # It has no place for these.
+        for line in (*(f"warning: {each}" for each in found.warnings), *map(words.gate, found.gates)):
+            click.echo(line, err=True)
     return Exit.GATE_FAILED if any(each.fails for each in found.gates) else Exit.DONE
 
 
@@ -133,24 +99,25 @@ def compare(
     variants = [variant for result in results.values() for variant in result.variants]
     require_direction(thresholds, shared_meanings(*variants), "gate on")
     refuse_unknown(limits.metrics, variants, "gate")
-    over_budget = check_budgets(held_to_budgets(results["A"]), budgets, fail_inconclusive=gate_inconclusive)
+    # Whatever rule ended their rounds, no more will follow here.
+    settings = Settings(gate=gate, margin=margin, gate_inconclusive=gate_inconclusive, rounds="auto")
+    held = held_to_budgets(results["A"])
     if gate_history:
         store = connect(create=False)
         found = [each for r in results.values() for each in with_history(store, r, thresholds, band, gate_history)]
-        gates = check_gates(found, thresholds, fail_inconclusive=gate_inconclusive) + over_budget
+        gates = check_gate(found, held, settings)
         for variant in results["A"].variants:
             # So that the next run is not held against this one. Whoever may only read still gets the verdict.
             if variant.run_id and tripped(gates, variant):
                 with suppress(StoreError), store.reaching("tag the run"):
                     store.client.set_tag(variant.run_id, GATE_TAG, "tripped")
-        return Comparisons(sources=sources, comparisons=found, gates=gates)
+        return words.worded(Comparisons(sources=sources, comparisons=found, gates=gates))
     if len(results) < 2:
         if budgets and not thresholds:
-            return Comparisons(sources=sources, gates=over_budget)
+            return words.worded(Comparisons(sources=sources, gates=check_gate([], held, settings)))
         raise Refusal("compare needs two runs or files; `mlflow-bench report` shows the variants of one")
-    return compare_results(
-        results, sources, margin=band, thresholds=thresholds, budgets=budgets, fail_inconclusive=gate_inconclusive
-    )
+    theirs = [f"{letter}: {text}" for letter, result in results.items() for text in words.warnings(result)]
+    return words.worded(compare_results(results, sources, settings).model_copy(update={"warnings": theirs}))
 
 
 def _describe(reference: str | Result, result: Result) -> str:

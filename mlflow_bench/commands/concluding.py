@@ -1,24 +1,24 @@
 """The end of every benchmark: from its journal to a judged result, on disk, in MLflow and on the screen."""
 
-from collections.abc import Callable, Iterable
+import os
+from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 
 import click
 
-from mlflow_bench.analysis.verdicts import judge
+from mlflow_bench.analysis.judge import judge
 from mlflow_bench.commands import Exit
 from mlflow_bench.commands.sources import history_gate
 from mlflow_bench.errors import Refusal
 from mlflow_bench.plan.model import Plan
 from mlflow_bench.report import document, terminal
 from mlflow_bench.report.document import Line
-from mlflow_bench.report.interim import case_lines
-from mlflow_bench.results.files import write_result, write_text
+from mlflow_bench.report.words import worded
 from mlflow_bench.results.journal import read_journal
-from mlflow_bench.results.layout import Layout
+from mlflow_bench.results.layout import Layout, write_text
 from mlflow_bench.results.model import Result
 from mlflow_bench.results.replay import replay
-from mlflow_bench.runner.progress import say
 from mlflow_bench.runner.signals import Interrupted, Stop
 from mlflow_bench.store import links
 from mlflow_bench.store.connection import Store
@@ -39,25 +39,18 @@ class RunOutcome:
     table_link: str | None = None
 
 
-def announce(so_far: Result, labels: Iterable[str]) -> None:
-    """Print the results of these cases, which have just ended."""
-    for label in labels:
-        case = judge(so_far.model_copy(update={"variants": so_far.cases()[label]}), {})
-        for line in case_lines(case):
-            say(line)
-
-
 def conclude(plan: Plan, layout: Layout, upload: LiveUpload) -> RunOutcome:
     """Judge what the journal holds, and store it."""
     result = replay(read_journal(layout.journal))
     problems: list[str] = []
-    result = judge(result, plan.gates, history_gate(result, plan.gates, upload.store, problems))
+    result = worded(judge(result, history_gate(result, upload.store, problems)))
     write_text(layout.result, result.to_json())
     if delivery := upload.finish(result):
         result = delivery.result
-    if plan.settings.output:
+    if output := plan.settings.output:
+        path = Path(output).expanduser()
         try:
-            write_result(result, plan.settings.output)
+            write_text(path / result.file_name if path.is_dir() or output.endswith(os.sep) else path, result.to_json())
         except Refusal as refusal:
             problems.append(str(refusal))
     return RunOutcome(

@@ -21,7 +21,7 @@ from mlflow_bench.probes import gpu, host
 from mlflow_bench.probes.energy.sensors import open_sensors
 from mlflow_bench.programs import describe_status, last_lines
 from mlflow_bench.redaction import redact
-from mlflow_bench.results.files import write_text
+from mlflow_bench.results.layout import write_text
 from mlflow_bench.store.connection import connect
 
 CHECKS = ("time", "memory", "energy", "probes", "noise", "backends")

@@ -1,17 +1,20 @@
 """`dry_run`: all that can be checked without a trial, and a list of the trials that would run."""
 
 import time
+from dataclasses import replace
 
 from mlflow_bench.commands.cluster import check_submission
-from mlflow_bench.plan.model import MOST_AUTO_ROUNDS, PILOT_ROUNDS, Plan
+from mlflow_bench.plan.model import Plan
 from mlflow_bench.probes.energy.sensors import open_sensors
 from mlflow_bench.record.events import End, Skip, as_record, from_record
 from mlflow_bench.redaction import redact, redact_all
 from mlflow_bench.report.document import Block, Heading, Line, Table
+from mlflow_bench.report.words import count
 from mlflow_bench.results.completed import Completed
 from mlflow_bench.results.layout import new_layout
 from mlflow_bench.results.model import Result
 from mlflow_bench.results.replay import replay
+from mlflow_bench.runner.cases import round_bounds
 from mlflow_bench.runner.header import header_of
 
 
@@ -33,7 +36,7 @@ def dry_run(plan: Plan, completed: Completed | None = None) -> list[Block]:
             )
     header = ["case", "variant", "trials", "warm-up steps", "measured steps"]
     skip = 0 if any(case.label for case in plan.cases) else 1
-    counts = f"{_count(len(plan.cases), 'case')} x {_count(len(plan.cases[0].variants), 'variant')}"
+    counts = f"{count(len(plan.cases), 'case')} x {count(len(plan.cases[0].variants), 'variant')}"
     return [
         Heading(f"{plan.workload.name}: {counts}, {_span(fewest, most)} trial{'' if most == 1 else 's'} to run"),
         Table(header[skip:], [row[skip:] for row in rows], range(2 - skip, len(header) - skip)),
@@ -52,11 +55,15 @@ def unmeasured(plan: Plan) -> Result:
 
 def _trials_left(plan: Plan, variant: int, completed: Completed) -> tuple[int, int]:
     """At least, and at most."""
-    if variant in completed.dropped:
+    if completed.is_done(variant, plan.settings):
         return 0, 0
-    wanted = completed.rounds_wanted(variant, plan.settings.rounds)
-    extra = plan.settings.profile - completed.rounds_done.get(variant, 0)
-    return (wanted or PILOT_ROUNDS) + extra, (wanted or MOST_AUTO_ROUNDS) + extra
+    settings = replace(plan.settings, rounds="auto") if completed.extended else plan.settings
+    fewest, most = round_bounds(replace(plan, settings=settings))
+    done = completed.rounds_done.get(variant, 0)
+    if look := completed.looks.get(variant):
+        fewest, most = look.until if variant in look.going_on else done, most if look.going_on else done
+    profile = settings.profile and variant not in completed.profiled
+    return fewest - done + profile, most - done + profile
 
 
 def _remarks(plan: Plan) -> list[str]:
@@ -75,7 +82,3 @@ def _remarks(plan: Plan) -> list[str]:
 
 def _span(low: int, high: int) -> str:
     return f"{low:,}" if low == high else f"{low:,} to {high:,}"
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"

@@ -8,8 +8,8 @@ import click
 
 from mlflow_bench.commands.sources import load
 from mlflow_bench.errors import Refusal
-from mlflow_bench.report import spreadsheet
-from mlflow_bench.results.files import write_text
+from mlflow_bench.report.output import Document, rows_of_results, write
+from mlflow_bench.results.layout import write_text
 
 
 @click.command("export")
@@ -37,7 +37,7 @@ def export(references: Sequence[str], output: str) -> list[Path]:
     results = [result for each in references for result in load(each)]
     path = Path(output).expanduser()
     if path.suffix.lower() == ".csv":
-        return [write_text(path, spreadsheet.of_results(results))]
+        return [write(Document("Runs", list, lambda: rows_of_results(results)), path)]
     if path.suffix.lower() == ".json":
         if len(results) > 1:
             raise Refusal(f"{output} can hold one run, and there are {len(results)}; give a folder or a .csv file")

@@ -5,16 +5,16 @@ import shutil
 import time
 from typing import Any
 
-from mlflow_bench.analysis.verdicts import check_names
+from mlflow_bench.analysis.gate import check_names
 from mlflow_bench.commands import cluster
-from mlflow_bench.commands.concluding import RunOutcome, announce, conclude
+from mlflow_bench.commands.concluding import RunOutcome, conclude
 from mlflow_bench.errors import Refusal
 from mlflow_bench.plan.model import Plan
 from mlflow_bench.record.events import End
 from mlflow_bench.redaction import redact
+from mlflow_bench.report.words import worded
 from mlflow_bench.results.journal import read_journal
 from mlflow_bench.results.layout import new_layout
-from mlflow_bench.results.model import Result
 from mlflow_bench.results.replay import replay
 from mlflow_bench.runner import benchmark
 from mlflow_bench.runner.context import Context
@@ -60,15 +60,10 @@ def complete(context: Context, prepared: dict[int, dict[str, Any]], upload: Live
             check_names(so_far)
         upload.update()
 
-    def case_ended(case: Result) -> None:
-        announce(case, case.cases())
-
     try:
-        status = benchmark.measure(
-            context, prepared, between_rounds, case_ended if len(context.plan.cases) > 1 else None
-        )
+        status = benchmark.measure(context, prepared, between_rounds)
         context.journal.append(End(status, time.time()))
     except Refusal:
-        upload.finish(replay(read_journal(context.layout.journal)))  # So that no run stays RUNNING.
+        upload.finish(worded(replay(read_journal(context.layout.journal))))  # So that no run stays RUNNING.
         raise
     return conclude(context.plan, context.layout, upload)

@@ -1,14 +1,15 @@
 """`mlflow-bench history`: a workload's runs over time."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 import click
 
 from mlflow_bench.analysis.history import Series, series_of
+from mlflow_bench.commands import deliver, with_output
 from mlflow_bench.errors import Refusal, suggest
 from mlflow_bench.limits import percentage
-from mlflow_bench.report import comparisons, terminal
-from mlflow_bench.results.files import write_text
+from mlflow_bench.report import comparisons
 from mlflow_bench.results.model import PastRun
 from mlflow_bench.store.connection import connect
 from mlflow_bench.store.reading import past_runs
@@ -26,8 +27,10 @@ from mlflow_bench.store.reading import past_runs
     type=click.IntRange(0),
     help="How many of the latest runs to list per series; 0 lists all. Runs with a change are always listed.",
 )
-@click.option("--output", type=click.Path(dir_okay=False, path_type=Path), help="Also write an HTML page.")
-def command(workload: str, metric: str, variant: str | None, margin: str, last: int, output: Path | None) -> None:
+@with_output
+def command(
+    workload: str, metric: str, variant: str | None, margin: str, last: int, form: str | None, output: Path | None
+) -> None:
     """Show a metric over time, and mark where it changed.
 
     It lists a workload's comparable runs in MLflow, with their commits.
@@ -38,28 +41,24 @@ def command(workload: str, metric: str, variant: str | None, margin: str, last: 
     """
 
     found = history(workload, metric, margin, variant)
-    terminal.show(comparisons.history(found, last))
-    if output:
-        from mlflow_bench.report.html import render_history
-
-        click.echo(f"Wrote {write_text(output, render_history(workload, found))}")
+    deliver(comparisons.of_history(workload, found, last), comparisons.history(found, last), form, output)
 
 
 def history(workload: str, metric: str, margin: str, variant: str | None) -> list[Series]:
     band = percentage(margin, "margin")
-    runs = finished_runs(workload, variant)
+    runs = finished_runs(workload, [metric], variant)
     if found := series_of(runs, metric, band):
         return found
     raise Refusal(f"no run of {workload} has {metric!r}; {suggest(metric, sorted(runs[0].metrics))}")
 
 
-def finished_runs(workload: str, variant: str | None = None) -> list[PastRun]:
+def finished_runs(workload: str, metrics: Sequence[str], variant: str | None = None) -> list[PastRun]:
     """Newest first. There is at least one."""
     store = connect(create=False)
     tags = {"bench.workload": workload} | ({"bench.variant": variant} if variant else {})
-    if runs := list(past_runs(store, tags)):
+    if runs := list(past_runs(store, tags, metrics)):
         return runs
     others = list(past_runs(store, {"bench.workload": workload} if variant else {}))
-    known = [run.variant if variant else run.workload for run in others]
+    known = [run.name if variant else run.workload for run in others]
     wanted = f"{workload} with the variant {variant!r}" if variant else repr(workload)
     raise Refusal(f"{store.uri} has no finished run of {wanted}; {suggest(variant or workload, known)}")

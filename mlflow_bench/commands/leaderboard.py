@@ -3,7 +3,7 @@
 import shutil
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -11,22 +11,23 @@ from typing import Any
 import click
 
 from mlflow_bench.analysis.leaderboard import MODEL, Board, boards, like_work
+from mlflow_bench.analysis.rank import RATES
+from mlflow_bench.commands import deliver, with_output
 from mlflow_bench.commands.history import finished_runs
 from mlflow_bench.errors import Refusal, suggest
-from mlflow_bench.limits import broken, parse_within
-from mlflow_bench.record.metrics import Metric, Metrics
+from mlflow_bench.limits import parse_within
 from mlflow_bench.record.params import normalize
 from mlflow_bench.report import leaderboard as layout
-from mlflow_bench.report import markdown, spreadsheet, terminal
-from mlflow_bench.results.files import write_text
+from mlflow_bench.report.blocks import WIDTH
 from mlflow_bench.results.model import PastRun
-
-_SUFFIXES = {".md": "markdown", ".csv": "csv", ".html": "html"}
+from mlflow_bench.results.soundness import shared_meanings
 
 
 @click.command("leaderboard")
 @click.argument("workload")
-@click.option("--rank-by", "--rank_by", "--metric", metavar="METRIC", help="By default tokens_per_s, else step_ms.")
+@click.option(
+    "--rank-by", "--rank_by", "--metric", metavar="METRIC", help="By default a rate of tokens or samples, else step_ms."
+)
 @click.option("--model", metavar="TEXT", help="Only models whose name has this text.")
 @click.option("--machine", metavar="TEXT", help="Only runs whose accelerator, CPU or host has this text.")
 @click.option("--user", help="Only this person's runs.")
@@ -37,15 +38,7 @@ _SUFFIXES = {".md": "markdown", ".csv": "csv", ".html": "html"}
 @click.option("--within", metavar="LIMITS", help="Only rows that keep limits such as 'peak_memory_mib<=8000'.")
 @click.option("--across", multiple=True, metavar="NAME,...", help="Rank runs together that differ in these parameters.")
 @click.option("--top", default=10, show_default=True, type=click.IntRange(0), help="Rows per table; 0 is all.")
-@click.option(
-    "--format",
-    "form",
-    type=click.Choice(["terminal", *_SUFFIXES.values()], case_sensitive=False),
-    help="By default that of the output's suffix.",
-)
-@click.option(
-    "--output", type=click.Path(dir_okay=False, path_type=Path), help="Also write it to a .md, .csv or .html file."
-)
+@with_output
 def command(
     workload: str,
     rank_by: str | None,
@@ -56,30 +49,10 @@ def command(
     **filters: Any,
 ) -> None:
     """Rank a workload's stored runs across machines, commits and people. Each table has runs of the same work."""
-    form = form or (_SUFFIXES.get(output.suffix.lower()) if output else "terminal")
-    if form is None or (output and form == "terminal"):
-        raise click.UsageError("name the output .md, .csv or .html, or give one of those as --format")
-
     names = [name for each in across for name in each.split(",") if name.strip()]
     boards = leaderboard(workload, rank_by, Filters(**filters), names)
-    if output or form == "terminal":
-        terminal.show(
-            layout.blocks(boards, top or None, shutil.get_terminal_size().columns if sys.stdout.isatty() else None)
-        )
-    if form == "terminal":
-        return
-    if form == "html":
-        from mlflow_bench.report.html import page
-
-        text = page(f"Leaderboard of {workload}", layout.blocks(boards, top or None))
-    elif form == "markdown":
-        text = markdown.render(layout.blocks(boards, top or None))
-    else:
-        text = spreadsheet.render(layout.rows(boards))
-    if output:
-        click.echo(f"Wrote {write_text(output, text)}")
-    else:
-        click.echo(text, nl=False)
+    width = shutil.get_terminal_size().columns if sys.stdout.isatty() else WIDTH
+    deliver(layout.of_boards(workload, boards, top or None), layout.blocks(boards, top or None, width), form, output)
 
 
 @dataclass(frozen=True)
@@ -98,28 +71,23 @@ class Filters:
 
 def leaderboard(workload: str, rank_by: str | None, filters: Filters, across: Sequence[str] = ()) -> list[Board]:
     budgets = parse_within(filters.within)
-    runs = finished_runs(workload)
+    runs = finished_runs(workload, [rank_by or "", "peak_memory_mib", *(each.metric for each in budgets)])
     # Before the filters, which must not change what counts as like work.
     groups = like_work(runs, [_as_trait(_parameter(each, runs), runs) for each in across])
     for what, keeps, known in _tests(filters, runs):
         if not (kept := list(filter(keeps, runs))):
             raise Refusal(f"no run of {workload} has {what}; they have {', '.join(sorted(set(map(known, runs)))[:12])}")
         runs = kept
-    measured = sorted({name for run in runs for name in run.metrics if not name.startswith(("step/", "round/"))})
-    metric = rank_by or ("tokens_per_s" if "tokens_per_s" in measured else "step_ms")
+    measured = sorted({name for run in runs for name in run.metrics})
+    metric = rank_by or next((name for name in RATES if name in measured), "step_ms")
     for name in (metric, *(each.metric for each in budgets)):
         if name not in measured:
             raise Refusal(f"no run of {workload} has {name!r}; {suggest(name, measured)}")
-    declared = {name: Metric(better=better) for run in reversed(runs) for name, better in run.better.items()}
-    if not (meaning := Metrics(declared)[metric]).is_judged:
+    if not shared_meanings(*reversed(runs))[metric].is_judged:
         raise Refusal(f"{metric!r} has no better side to rank by; choose a time, a rate, memory or energy")
     wanted = {run.run_id for run in runs if metric in run.metrics}
     groups = [[run for run in group if run.run_id in wanted] for group in groups]
-    found = boards(groups, metric, lower_is_better=meaning.better == "lower")
-    if budgets:
-        # By a row's medians. Leaving out only its bad runs would flatter it.
-        found = [replace(b, entries=[e for e in b.entries if not broken(budgets, e.medians)]) for b in found]
-    if not (found := [board for board in found if board.entries]):
+    if not (found := boards(groups, metric, filters.within)):
         raise Refusal(f"no configuration of {workload} stays within {filters.within}; loosen it")
     return found
 
@@ -144,7 +112,11 @@ def _tests(filters: Filters, runs: Sequence[PastRun]) -> Iterator[_Test]:
     if model := filters.model:
         yield f"the model {model!r}", lambda run: _has(run.model, model), lambda run: run.model or "none"
     if machine := filters.machine:
-        yield f"the machine {machine!r}", lambda r: _has(f"{r.machine} {r.host}", machine), lambda r: r.machine
+        yield (
+            f"the machine {machine!r}",
+            lambda r: _has(f"{r.machine} {r.provenance.get('host', '')}", machine),
+            lambda r: r.machine,
+        )
     if user := filters.user:
         yield f"the user {user!r}", lambda run: run.user.lower() == user.lower(), lambda run: run.user or "none"
     if commit := filters.commit:
@@ -154,7 +126,7 @@ def _tests(filters: Filters, runs: Sequence[PastRun]) -> Iterator[_Test]:
             lambda r: (r.commit or "none")[:10],
         )
     if variant := filters.variant:
-        yield f"the variant {variant!r}", lambda run: run.variant == variant, lambda run: run.variant
+        yield f"the variant {variant!r}", lambda run: run.name == variant, lambda run: run.name
     if since := filters.since:
         yield f"started since {since:%Y-%m-%d}", lambda run: run.started_at >= since.timestamp(), _day
     for each in filters.where:

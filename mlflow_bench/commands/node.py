@@ -15,6 +15,7 @@ from mlflow_bench.plan.model import Plan
 from mlflow_bench.probes import machine
 from mlflow_bench.record.events import Header, Machine, Resumed
 from mlflow_bench.redaction import redact
+from mlflow_bench.results.completed import read_completed
 from mlflow_bench.results.journal import read_header, read_journal
 from mlflow_bench.results.layout import Layout
 from mlflow_bench.results.replay import replay
@@ -56,6 +57,10 @@ def _on_this_node(full_plan: Plan, case: int) -> Plan:
 def _lead(header: Header, full_plan: Plan, plan: Plan, layout: CaseLayout, stop: Stop) -> None:
     ids = [each.id for each in plan.cases[0].variants]
     with benchmark.started(plan, stop, layout) as context:
+        extension = read_completed(read_journal(Layout(layout.folder).journal, steps=False)).extended
+        own = read_completed(read_journal(layout.journal, steps=False)).extended
+        if extension and not (own and own.at == extension.at):
+            context.journal.append(replace(extension, variants=ids))
         before = replay(chain([header], read_journal(layout.journal), [Resumed(time.time())]))
         facts = machine.facts()
         if measured := [before.variants[n] for n in ids if before.variants[n].rounds]:
@@ -64,4 +69,4 @@ def _lead(header: Header, full_plan: Plan, plan: Plan, layout: CaseLayout, stop:
         prepared = prepare_again(context, before)
         facts |= {"slurm_job": os.environ["SLURM_JOB_ID"], "slurm_nodes": os.environ["SLURM_JOB_NODELIST"]}
         context.journal.append(Machine(facts, variants=ids))
-        benchmark.measure(context, prepared, lambda: None)
+        benchmark.measure(context, prepared, lambda: None, header)

@@ -4,9 +4,9 @@ from pathlib import Path
 
 import click
 
+from mlflow_bench.commands import deliver
 from mlflow_bench.commands.sources import load_one
-from mlflow_bench.report import document, markdown, terminal
-from mlflow_bench.results.files import write_text
+from mlflow_bench.report import document
 
 
 @click.command("report")
@@ -16,7 +16,7 @@ from mlflow_bench.results.files import write_text
     default="report.html",
     show_default=True,
     type=click.Path(dir_okay=False, path_type=Path),
-    help="The file to write. A name that ends in .md gives Markdown for a pull request, and any other HTML.",
+    help="The file to write. A name that ends in .md gives Markdown for a pull request.",
 )
 def command(source: str, output: Path) -> None:
     """Write a benchmark's report, as HTML or Markdown.
@@ -28,12 +28,5 @@ def command(source: str, output: Path) -> None:
         mlflow-bench report result.json --output comment.md
     """
 
-    result = load_one(source, for_report=True)
-    terminal.show(document.summary(result))
-    if output.suffix.lower() == ".md":
-        text = markdown.render(document.pull_request(result))
-    else:
-        from mlflow_bench.report.html import render_report
-
-        text = render_report(result)
-    click.echo(f"Wrote {write_text(output, text)}")
+    result = load_one(source)
+    deliver(document.of_result(result), document.summary(result), None, output)

@@ -5,6 +5,7 @@ import sys
 import time
 from contextlib import closing
 from dataclasses import asdict, replace
+from itertools import chain
 from typing import Any
 
 import click
@@ -20,8 +21,8 @@ from mlflow_bench.plan.inspector import Inspector
 from mlflow_bench.plan.model import Plan
 from mlflow_bench.plan.planner import plan_from_arguments
 from mlflow_bench.plan.request import lost_a_secret
-from mlflow_bench.probes import git, machine
-from mlflow_bench.record.events import End, Facts, Header, PlannedCase, Resumed
+from mlflow_bench.probes import machine
+from mlflow_bench.record.events import End, Extended, Facts, Header, PlannedCase, Resumed
 from mlflow_bench.record.params import spell
 from mlflow_bench.redaction import redact_all
 from mlflow_bench.report import terminal
@@ -33,7 +34,7 @@ from mlflow_bench.results.model import Result
 from mlflow_bench.results.replay import replay
 from mlflow_bench.runner import benchmark
 from mlflow_bench.runner.context import Context
-from mlflow_bench.runner.header import planned_cases
+from mlflow_bench.runner.header import code_digest, planned_cases
 from mlflow_bench.runner.preparation import prepare
 from mlflow_bench.runner.signals import Stop
 
@@ -41,36 +42,45 @@ from mlflow_bench.runner.signals import Stop
 @click.command("resume")
 @click.argument("reference", metavar="[BENCHMARK]", required=False)
 @click.option("--dry_run", "--dry-run", "is_dry", is_flag=True, help="List the trials that are left, and run none.")
-def command(reference: str | None, is_dry: bool) -> int:
-    """Continue an interrupted benchmark.
+@click.option(
+    "--rounds",
+    type=click.Choice(["auto"], case_sensitive=False),
+    help="Go on until the answer is settled, past the default's 14 rounds and 15 minutes.",
+)
+def command(reference: str | None, is_dry: bool, rounds: str | None) -> int:
+    """Continue a benchmark that was interrupted, or that ended unsettled.
 
-    BENCHMARK is its id, its folder or its run id. By default it is the latest that was interrupted.
+    BENCHMARK is its id, its folder or its run id. By default it is the latest that was interrupted, or with --rounds
+    the latest of all.
 
     \b
-    Example:
+    Examples:
         mlflow-bench resume --dry-run
+        mlflow-bench resume 20260131-120000-1a2b3c4d --rounds auto
     """
 
     if is_dry:
-        terminal.show(dry_resume(reference))
+        terminal.show(dry_resume(reference, extend=bool(rounds)))
         return Exit.DONE
-    return run_and_show(lambda stop: resume(reference, stop))
+    return run_and_show(lambda stop: resume(reference, stop, extend=bool(rounds)))
 
 
-def resume(reference: str | None, stop: Stop) -> RunOutcome:
-    layout, header = _find(reference)
+def resume(reference: str | None, stop: Stop, *, extend: bool = False) -> RunOutcome:
+    layout, header, extension = _find(reference, extend)
     plan = plan_again(header)
     if plan.settings.slurm:
-        return cluster.resume(plan, stop, layout)
+        return cluster.resume(plan, stop, layout, extension)
     with benchmark.started(plan, stop, layout) as context:
         upload = upload_for(context)
-        if _is_finished(layout):
+        if _is_finished(layout) and not extension:
             upload.open(resuming=True)
             return conclude(plan, layout, upload)
-        before = replay(read_journal(layout.journal))
+        before = replay(chain(read_journal(layout.journal), [extension] if extension else []))
         require_same(hardware(header.provenance), hardware(machine.facts()), "the hardware")
         require_same_packages(plan, before)
         prepared = prepare_again(context, before)
+        for event in (Resumed(time.time()), extension) if extension else ():
+            context.journal.append(event)
         upload.open(resuming=True)
         for stale in (layout.result, layout.report):
             stale.unlink(missing_ok=True)
@@ -78,32 +88,45 @@ def resume(reference: str | None, stop: Stop) -> RunOutcome:
         return complete(context, prepared, upload)
 
 
-def dry_resume(reference: str | None) -> list[Block]:
+def dry_resume(reference: str | None, *, extend: bool = False) -> list[Block]:
     """What `resume` would run, as far as the benchmark's own journal knows."""
-    layout, header = _find(reference)
-    return dry_run(plan_again(header), read_completed(read_journal(layout.journal, steps=False)))
+    layout, header, extension = _find(reference, extend)
+    events = chain(read_journal(layout.journal, steps=False), [extension] if extension else [])
+    return dry_run(plan_again(header), read_completed(events))
 
 
-def _find(reference: str | None) -> tuple[Layout, Header]:
-    layout = find_local(reference) if reference else _latest_unfinished()
+def _find(reference: str | None, extend: bool) -> tuple[Layout, Header, Extended | None]:
+    layout = find_local(reference) if reference else _latest(finished_too=extend)
     Journal(layout.journal).close()  # Refused while it runs, and before we would wait for the machine.
     header = read_header(layout.journal)
     if header is None or header.arguments is None:
         raise Refusal(f"{layout.folder} is not from `mlflow-bench run`, so it cannot be resumed; `sync` delivers it")
-    return layout, header
+    if not extend:
+        return layout, header, None
+    if isinstance(header.settings.rounds, int):
+        raise Refusal(
+            f"this benchmark had rounds={header.settings.rounds}, and adding rounds after seeing those would cause "
+            "false alarms; start a new one with --rounds auto"
+        )
+    if not header.margin:
+        raise Refusal(
+            "rounds=auto runs until the interval is within the margin; start a new benchmark with one above 0%"
+        )
+    return layout, header, Extended(time.time(), variants=[v["id"] for case in header.cases for v in case["variants"]])
 
 
 def _is_finished(layout: Layout) -> bool:
-    return any(isinstance(e, End) and e.status == "finished" for e in read_journal(layout.journal, steps=False))
+    marks = [each for each in read_journal(layout.journal, steps=False) if isinstance(each, End | Resumed)]
+    return bool(marks) and isinstance(marks[-1], End) and marks[-1].status == "finished"
 
 
-def _latest_unfinished() -> Layout:
+def _latest(*, finished_too: bool) -> Layout:
     for layout in reversed(all_local()):
         try:
             Journal(layout.journal).close()
         except Busy:
             continue
-        if (header := read_header(layout.journal)) and header.arguments and not _is_finished(layout):
+        if (header := read_header(layout.journal)) and header.arguments and (finished_too or not _is_finished(layout)):
             return layout
     raise Refusal("no interrupted benchmark is on this machine; `mlflow-bench sync` delivers those that finished")
 
@@ -129,8 +152,8 @@ def plan_again(header: Header) -> Plan:
         raise Refusal(f"cannot resume: {header.folder}, where it was started: {error.strerror}; restore it") from None
     plan = plan_from_arguments(header.arguments, recorded=True)
     require_same({"mlflow-bench": header.provenance["version"]}, {"mlflow-bench": __version__}, "the code")
-    if git.code_digest(plan.workload.file) != header.code_digest:
-        raise _changed("the code", f"{plan.workload.file}, or its repository")
+    if code_digest(plan) != header.code_digest:
+        raise _changed("the code", "the script or workload, or its repository")
     require_same(asdict(header.settings), redact_all(asdict(plan.settings)), "a setting")
     require_same(_parameters(header.cases), _parameters(redact_all(planned_cases(plan))), "a parameter")
     return plan

@@ -13,9 +13,6 @@ from mlflow_bench.record.params import normalize
 from mlflow_bench.record.settings import Settings, TrialSettings
 
 MAX_VARIANT_RUNS = 1_000
-# The fewest and the most under `rounds=auto`.
-PILOT_ROUNDS = 6
-MOST_AUTO_ROUNDS = 200
 
 
 @dataclass(frozen=True)

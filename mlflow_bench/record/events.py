@@ -74,7 +74,6 @@ class Header(Event, kind="benchmark"):
     code_digest: str | None = None
     settings: Settings
     margin: float
-    gates: dict[str, float]
     cases: list[PlannedCase]
     fingerprint_ignores: list[str]
     provenance: dict[str, str]
@@ -113,6 +112,7 @@ class RoundEnd(Event, kind="round_end"):
     round: int = 0
     trials: list[int]
     seconds: float | None = None
+    profiled: bool = False
 
 
 @dataclass(frozen=True)
@@ -140,6 +140,7 @@ class TrialStart(TrialEvent, kind="trial"):
     round: int
     host: str
     at: float
+    profiled: bool = False
 
 
 @dataclass(frozen=True)
@@ -299,9 +300,10 @@ class RankCount(VariantEvent, kind="ranks"):
 class Tried(VariantEvent, kind="tried"):
     """A value in the search for the largest. `too_large`: its `problem` was memory, a limit or a refusal."""
 
-    value: int
+    value: float
     problem: str | None
     too_large: bool
+    cause: Cause | None = None
 
 
 @dataclass(frozen=True)
@@ -309,12 +311,12 @@ class LargestFound(VariantEvent, kind="largest"):
     """`value` is None if none fits, and `failed` if an error was the cause. `limit` says what bars the next value."""
 
     parameter: str
-    value: int | None
+    value: float | None
     limit: str
     failed: bool = False
 
 
-# Of the variants of one case.
+# Of several variants, mostly those of one case.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -329,8 +331,29 @@ class Schedule(CaseEvent, kind="schedule"):
 
 
 @dataclass(frozen=True)
+class Look(CaseEvent, kind="look"):
+    """What was decided after `done` rounds: those in `going_on` are measured up to `until`. With none, all are done."""
+
+    done: int
+    going_on: list[int]
+    until: int
+
+
+@dataclass(frozen=True)
+class Extended(CaseEvent, kind="extended"):
+    """They had ended unsettled, and go on under `rounds=auto`."""
+
+    at: float
+
+
+@dataclass(frozen=True)
+class Restarted(CaseEvent, kind="restarted"):
+    """A value of `largest` did not hold, so their rounds so far are void."""
+
+
+@dataclass(frozen=True)
 class RoundsChosen(CaseEvent, kind="rounds"):
-    """Their measured rounds, in place of the setting. The spread of the first `pilot` of them decided the count."""
+    """Version 0.1.0's number of rounds, in place of the setting. The spread of the first `pilot` decided it."""
 
     count: int
     pilot: int | None

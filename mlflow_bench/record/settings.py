@@ -48,9 +48,9 @@ class TrialSettings:
 class Settings:
     """Settings of the whole benchmark."""
 
-    rounds: int | Literal["auto"] = setting(
-        6,
-        "trials per variant; auto runs as many as it takes to measure time to within margin",
+    rounds: int | Literal["auto"] | None = setting(
+        None,
+        "trials per variant; by default until the answer is settled, within 14 rounds; auto goes on past that",
         Role.NOTED,
         minimum=1,
         maximum=1000,
@@ -82,7 +82,7 @@ class Settings:
     gate_inconclusive: bool = setting(False, "also fail the gate when a regression cannot be ruled out")
     gate_history: int = setting(0, "also gate against this many earlier comparable runs", minimum=0, maximum=1000)
     rank_by: str | None = setting(
-        None, "the metric to rank a sweep by; by default tokens_per_s, or step_ms without tokens"
+        None, "the metric to rank a sweep by; by default tokens_per_s, else samples_per_s, else step_ms"
     )
     within: str | None = setting(
         None, "limits that a configuration must keep to be ranked, such as 'peak_memory_mib<=8000'"

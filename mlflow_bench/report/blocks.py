@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+WIDTH = 120  # Of a terminal, in columns.
+
 
 @dataclass(frozen=True)
 class Heading:

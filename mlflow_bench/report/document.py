@@ -1,41 +1,69 @@
 """What is said of a result: in the terminal, on its run's page and in a pull request."""
 
-from collections import Counter
 from collections.abc import Sequence
 from itertools import groupby
 
-from mlflow_bench.record.metrics import split_statistic
+from mlflow_bench.record.metrics import Metrics, split_statistic
 from mlflow_bench.record.params import shorten_pair
 from mlflow_bench.record.settings import logged_value
-from mlflow_bench.report import figures
-from mlflow_bench.report.blocks import Block, Folded, Heading, Line, Table, first_lines
+from mlflow_bench.report import words
+from mlflow_bench.report.blocks import WIDTH, Block, Folded, Heading, Line, Table, first_lines
+from mlflow_bench.report.output import Document, rows_of_results
+from mlflow_bench.report.profile import profile_blocks
 from mlflow_bench.report.ranking import Sweep
-from mlflow_bench.results.model import Comparison, GateCheck, Result, VariantResult
+from mlflow_bench.results.model import Comparison, GateCheck, Result, VariantResult, machine_name
 
 ROWS_SHOWN = 20
-_WIDTH = 120
 _FEW = 4
 _PAIRS_IN_A_COMMENT = 30  # GitHub takes 65,536 characters.
-_OPERATORS_SHOWN = 10
-_NOTICEABLE = 0.02
+_LONGEST_NAME = 22
+_NOTICEABLE = 0.01
+
+
+def of_result(result: Result) -> Document:
+    def page() -> list[Block]:
+        from mlflow_bench.report.html import report
+
+        return report(result)
+
+    title = f"{result.workload}: {result.status}"
+    return Document(title, lambda: pull_request(result), lambda: rows_of_results([result]), page, result)
+
+
+def headlines(comparisons: Sequence[Comparison]) -> list[Comparison]:
+    """Pick what a summary shows. Resident memory stands in where the allocators' peaks could not be compared."""
+
+    def is_shown(each: Comparison) -> bool:
+        if each.in_summary is not None:
+            return each.in_summary
+        return each.method == "history" or bool(split_statistic(each.metric)[1]) or Metrics().is_summarized(each.metric)
+
+    has_memory = any(each.metric == "peak_memory_mib" and each.ratio is not None for each in comparisons)
+    return [each for each in comparisons if is_shown(each) or (each.metric == "peak_rss_mib" and not has_memory)]
 
 
 def comparison_table(comparisons: Sequence[Comparison], *, deltas: bool = False) -> Table:
     """Of one baseline and one candidate."""
     names = shorten_pair(comparisons[0].baseline, comparisons[0].candidate)
-    header = ["metric", *names, "delta", "ratio", "95% interval", "verdict"]
-    rows = [
-        [
-            each.metric,
-            figures.number(each.baseline_value),
-            figures.number(each.candidate_value),
-            figures.delta(each),
-            figures.ratio(each),
-            figures.interval(each),
-            figures.verdict(each),
-        ]
-        for each in comparisons
-    ]
+    short = [words.shortened(name, _LONGEST_NAME) for name in names]
+    header = ["metric", *(short if short[0] != short[1] else names), "delta", "ratio", "95% interval", "verdict"]
+    rows = []
+    for each in comparisons:
+        before, after = each.values
+        delta = (
+            after - before if (each.ratio or each.difference_ci) and before is not None and after is not None else None
+        )
+        rows.append(
+            [
+                each.metric + words.per(each.per),
+                words.number(before),
+                words.number(after),
+                "" if delta is None else ("+" if delta > 0 else "") + words.number(delta),
+                "" if each.ratio is None else f"{each.ratio:.3f}",
+                words.interval(each),
+                words.verdict(each),
+            ]
+        )
     if not deltas:
         for row in (header, *rows):
             del row[3]
@@ -43,77 +71,51 @@ def comparison_table(comparisons: Sequence[Comparison], *, deltas: bool = False)
 
 
 def comparison_blocks(comparisons: Sequence[Comparison], *, deltas: bool = False) -> list[Block]:
-    return [comparison_table(comparisons, deltas=deltas), *_uneven_note(comparisons)]
-
-
-def _uneven_note(comparisons: Sequence[Comparison]) -> list[Line]:
-    """For a reader who divides the values and does not get the ratios."""
+    """The table, with notes for a reader who divides its values and does not get its ratios."""
+    notes = []
+    if own := next((each for each in comparisons if each.work), None):
+        before, after = map(words.number, own.work or ())
+        notes.append(f"A step has {before} {own.per} in {own.baseline}, and {after} in {own.candidate}.")
     uneven = [
         each.metric
         for each in comparisons
-        if each.ratio
-        and not split_statistic(each.metric)[1]
-        and each.baseline_value
-        and each.candidate_value
-        and abs(each.candidate_value / each.baseline_value / each.ratio - 1) > _NOTICEABLE
+        for before, after in [each.values]
+        if each.ratio and before and after and abs(after / before / each.ratio - 1) > _NOTICEABLE
     ]
-    note = (
-        f"The rounds were uneven in {', '.join(dict.fromkeys(uneven))}. A value pools the rounds; a ratio is the "
-        "geometric mean of their ratios, which one slow round moves less."
-    )
-    return [Line(note)] if uneven else []
+    if uneven:
+        notes.append(
+            f"The rounds were uneven in {', '.join(uneven[:_FEW])}{' and more' if uneven[_FEW:] else ''}. A value "
+            "pools the rounds, and a peak is their highest. A ratio is the geometric mean of the rounds' ratios."
+        )
+    return [comparison_table(comparisons, deltas=deltas), *(Line(text, "note") for text in notes)]
 
 
 def gate_lines(gates: Sequence[GateCheck]) -> list[Line]:
     tones = {"passed": "better", "inconclusive": "warning"}
-    return [Line(figures.gate(each), "worse" if each.fails else tones[each.outcome]) for each in gates]
+    return [Line(words.gate(each), "worse" if each.fails else tones[each.outcome]) for each in gates]
 
 
-def case_blocks(result: Result, label: str, *, everything: bool = False) -> list[Block]:
+def case_blocks(result: Result, label: str) -> list[Block]:
     variants = result.cases()[label]
     schedule = next((logged_value("schedule", each.params) for each in variants if each.rounds), None)
     rounds = max(sum(each.status == "finished" for each in variant.rounds) for variant in variants)
-    how = [label, f"{rounds} round{'' if rounds == 1 else 's'}" if rounds else "", schedule]
+    how = [label, words.count(rounds, "round") if rounds else "", schedule]
     blocks: list[Block] = [Heading(f"{result.workload}: {', '.join(filter(None, how))}".removesuffix(": "))]
     compared = [each for each in result.comparisons if each.case_label == label]
     for _, group in groupby(compared, key=lambda each: (each.baseline, each.candidate)):
-        listed = list(group)
-        blocks += comparison_blocks(listed if everything else figures.headlines(listed))
+        blocks += comparison_blocks(listed) if (listed := headlines(list(group))) else []
     shown = {name for each in compared if each.method != "history" for name in (each.baseline, each.candidate)}
-    if alone := {
-        v.name: figures.own_headlines(v) for v in variants if v.name not in shown and figures.own_headlines(v)
-    }:
+    if alone := {v.name: own for v in variants if v.name not in shown and (own := _own_headlines(v))}:
         names = dict.fromkeys(name for metrics in alone.values() for name in metrics)
-        rows = [[name, *(figures.number(metrics.get(name)) for metrics in alone.values())] for name in names]
+        rows = [[name, *(words.number(metrics.get(name)) for metrics in alone.values())] for name in names]
         blocks.append(Table(["metric", *alone], rows, range(1, len(alone) + 1)))
-    return blocks + _operator_blocks(variants)
+    return blocks + profile_blocks(variants)
 
 
-def _operator_blocks(variants: Sequence[VariantResult]) -> list[Block]:
-    """What changed most against the baseline under the profiler, or what takes longest in a variant alone."""
-    profiled = [each for each in variants if each.operators_clock]
-    blocks: list[Block] = []
-    for variant in profiled:
-        baseline = profiled[0]
-        ours, theirs = baseline.operators_ms, variant.operators_ms
-        if variant is not baseline and variant.operators_clock == baseline.operators_clock:
-            changes = {name: theirs.get(name, 0.0) - ours.get(name, 0.0) for name in ours | theirs}
-            names = sorted(changes, key=lambda name: -abs(changes[name]))[:_OPERATORS_SHOWN]
-            header = ["changed most", baseline.name, variant.name, "delta"]
-            rows = [
-                [n[:80], *(f"{side[n]:.3f}" if n in side else "" for side in (ours, theirs)), f"{changes[n]:+.3f}"]
-                for n in names
-            ]
-        elif sum(each.operators_clock == variant.operators_clock for each in profiled) == 1 or variant is not baseline:
-            header, rows = (
-                ["longest", variant.name],
-                [[n[:80], f"{ms:.3f}"] for n, ms in theirs.items()][:_OPERATORS_SHOWN],
-            )
-        else:
-            continue
-        caption = f"Under the profiler (one trial, so no verdict): {variant.operators_clock}, in ms per step"
-        blocks += [Line(caption), Table(header, rows, range(1, len(header)))]
-    return blocks
+def _own_headlines(variant: VariantResult) -> dict[str, float]:
+    """For a variant that has nothing to be compared with."""
+    names = [name for name in variant.metrics if variant.is_summarized(name) or name in ("final_loss", "mfu")]
+    return {name: variant.metrics[name] for name in sorted(names, key=lambda name: not name.startswith("step_ms"))}
 
 
 def verdict_lines(result: Result, label: str) -> list[Line]:
@@ -126,43 +128,50 @@ def verdict_lines(result: Result, label: str) -> list[Line]:
 
 
 def answer_lines(result: Result) -> list[Line]:
-    """Every case's verdicts, for a result that is no sweep."""
+    """What a result begins with: a sweep's best, or else every case's verdicts."""
+    if sweep := Sweep.of(result):
+        # Two configurations are also a pair.
+        pair = [Line(each.text, each.overall) for each in result.conclusions if len(sweep.rows) == 2]
+        return [sweep.answer(), *pair, *largest_lines(result, _FEW), *_way_on(result)]
     lines = [
         Line(f"{label}: {line.text}" if label else line.text, line.tone)
         for label in result.cases()
         for line in verdict_lines(result, label)
     ]
-    lines = largest_lines(result) + lines
-    return lines if result.conclusions else [*lines, Line("No two variants were compared, so there is no verdict.")]
+    return [*largest_lines(result), *lines, *_way_on(result)]
+
+
+def _way_on(result: Result) -> list[Line]:
+    if result.unsettled:
+        rounds = words.count(max(len(each.rounds) for each in result.variants), "round")
+        return [Line(f"Not settled after {rounds}. To go on: mlflow-bench resume {result.id} --rounds auto", "warning")]
+    is_open = any(each.outcome == "inconclusive" and not each.fails for each in result.gates)
+    is_open |= not (result.gates or result.is_sweep) and not all(each.settled for each in result.conclusions)
+    if is_open and isinstance(result.settings.rounds, int):
+        return [
+            Line(f"Not settled after rounds={result.settings.rounds}. With rounds=auto it runs until it is.", "note")
+        ]
+    return []
 
 
 def largest_lines(result: Result, most: int | None = None) -> list[Line]:
     """What `largest` found. A variant for which nothing fits says so in its own reason."""
-    lines = [
-        Line(
-            f"Largest {each.parameter} of {each.name}{f' ({each.case_label})' * bool(each.case_label)}: "
-            f"{each.value:,} ({figures.shortened(each.limit, 160)})"
-        )
-        for each in result.largest
-        if each.value is not None
-    ]
+    lines = []
+    for each in (each for each in result.largest if each.value is not None):
+        where = f" ({each.case_label})" if each.case_label else ""
+        text = f"Largest {each.parameter} of {each.name}{where}: {each.value:,} ({words.shortened(each.limit, 160)})"
+        tried = ", ".join(f"{value:,}{'' if fits else ' (no)'}" for value, fits in each.tried)
+        lines.append(Line(f"{text}. Tried: {tried}." if tried else text))
     return first_lines(lines, most, "such limits")
 
 
-def few_conclusions(result: Result) -> list[Line]:
-    """A small sweep's sentences. Those of a large one are folded away in the report."""
-    lines = [Line(f"{each.case_label}: {each.text}".removeprefix(": "), each.overall) for each in result.conclusions]
-    times = [each for each in result.comparisons if each.metric == "step_ms"]
-    return lines + _uneven_note(times) if len(lines) <= _FEW else []
-
-
-def warning_lines(result: Result) -> list[Line]:
-    return [Line(f"warning: {text}", "warning") for text in result.all_warnings()]
+def warning_lines(result: Result, most: int | None = None) -> list[Line]:
+    return first_lines([Line(f"warning: {text}", "warning") for text in words.warnings(result)], most, "warnings")
 
 
 def gate_outcome(gates: Sequence[GateCheck]) -> list[Line]:
     """One line for all the checks, or none if there is no gate."""
-    checks = figures.count(len(gates), "check")
+    checks = words.count(len(gates), "check")
     if failed := sum(each.fails for each in gates):
         return [Line(f"Gate FAILED: {failed} of {checks}.", "worse")]
     if unsure := sum(each.outcome == "inconclusive" for each in gates):
@@ -189,10 +198,7 @@ def circumstances(result: Result) -> dict[str, str]:
         return own["git_commit"][:10] + (f" ({said})" if said else "") if "git_commit" in own else ""
 
     def machine(own: dict[str, str]) -> str:
-        cards = Counter(filter(None, own.get("accelerators_used", "").split(", ")))
-        cpu = own.get("cpu", "") + (f", {own['cpu_count']} CPUs" if "cpu_count" in own else "")
-        hardware = ", ".join(f"{n} x {name}" if n > 1 else name for name, n in cards.items()) or cpu
-        return " on ".join(filter(None, [hardware, own.get("host")]))
+        return " on ".join(filter(None, [machine_name(own), own.get("host")]))
 
     found = {"Model": [each.model for each in ran], "Machine": [*map(machine, facts)], "Commit": [*map(commit, facts)]}
     distinct = {name: list(dict.fromkeys(filter(None, values))) for name, values in found.items()}
@@ -203,54 +209,46 @@ def circumstances(result: Result) -> dict[str, str]:
     }
 
 
-def _pairwise(result: Result) -> list[Block]:
-    return [each for label in result.cases() for each in (*case_blocks(result, label), *verdict_lines(result, label))]
-
-
-def _folded_pairs(result: Result) -> list[Block]:
-    few = 0 < len(result.conclusions) <= _PAIRS_IN_A_COMMENT
-    return [Folded("Each variant against its baseline", _pairwise(result))] if few else []
+def _figures(result: Result, width: int | None) -> list[Block]:
+    """What supports the answer: a sweep's table, or else each case's. That of a sweep fits on one screen."""
+    if (sweep := Sweep.of(result)) is None:
+        return [*(each for label in result.cases() for each in case_blocks(result, label)), *warning_lines(result)]
+    table = sweep.table(ROWS_SHOWN, width)
+    blocks: list[Block] = [Heading(f"{result.workload}: {sweep.title}"), table, *sweep.notes(len(table.rows))]
+    for label, variants in result.cases().items():
+        if profile := profile_blocks(variants):
+            blocks += [Heading(label or result.workload), *profile]
+    blocks += first_lines(sweep.endings(), _FEW, "reasons") + warning_lines(result, _FEW - 1)
+    if 0 < len(result.conclusions) <= _PAIRS_IN_A_COMMENT:
+        pairs = [
+            each for label in result.cases() for each in (*case_blocks(result, label), *verdict_lines(result, label))
+        ]
+        blocks.append(Folded("Each variant against its baseline", pairs))
+    return blocks
 
 
 def summary(result: Result) -> list[Block]:
-    """For the terminal. That of a sweep fits on one screen, whatever its size."""
-    if (sweep := Sweep.of(result)) is None:
-        return [*_pairwise(result), *largest_lines(result), *warning_lines(result), *gate_lines(result.gates)]
-    table = sweep.table(ROWS_SHOWN, _WIDTH)
-    blocks: list[Block] = [Heading(f"{result.workload}: {sweep.title}"), table, sweep.answer()]
-    blocks += sweep.notes(len(table.rows)) + largest_lines(result, _FEW) + few_conclusions(result)
-    for label, variants in result.cases().items():
-        if profile := _operator_blocks(variants):
-            blocks += [Heading(label or result.workload), *profile]
-    blocks += first_lines(sweep.endings(), _FEW, "reasons") + first_lines(sweep.warnings(), _FEW - 1, "warnings")
-    return blocks + brief_gate_lines(result.gates) + _folded_pairs(result)
+    """For the terminal."""
+    return [*answer_lines(result), *brief_gate_lines(result.gates), *_figures(result, WIDTH)]
 
 
 def description(result: Result) -> list[Block]:
     """For the parent run's page, which shows no tables."""
-    if (sweep := Sweep.of(result)) is None:
-        blocks: list[Block] = [Heading("Verdict"), *answer_lines(result), *gate_lines(result.gates)]
-        warnings = warning_lines(result)
-    else:
-        blocks = [Heading("Ranking"), sweep.answer(), *brief_gate_lines(result.gates)]
-        blocks += [*few_conclusions(result), Line(f"report.html, under Artifacts, has the table of {sweep.title}.")]
+    sweep = Sweep.of(result)
+    blocks: list[Block] = [Heading("Ranking" if sweep else "Verdict")]
+    blocks += answer_lines(result) or [Line("No two variants were compared, so there is no verdict.")]
+    blocks += brief_gate_lines(result.gates)
+    if sweep:
+        blocks.append(Line(f"report.html, under Artifacts, has the table of {sweep.title}."))
         blocks += first_lines(sweep.endings(), _FEW, "reasons")
-        warnings = first_lines(sweep.warnings(), _FEW, "warnings")
-    return blocks + warnings
+    return blocks + warning_lines(result, _FEW)
 
 
 def pull_request(result: Result) -> list[Block]:
     """For a comment: first whether the gate passed, then the answer, where it was measured, and the figures."""
-    unfinished = [Line(f"The benchmark did not finish: {result.status}.")] * (result.status != "finished")
-    opening = [Heading(line.text.removesuffix(".")) for line in gate_outcome(result.gates)]
-    blocks: list[Block] = [*opening, *unfinished, *brief_gate_lines(result.gates, 2 * _FEW)]
+    blocks: list[Block] = [Heading(line.text.removesuffix(".")) for line in gate_outcome(result.gates)]
+    if result.status != "finished":
+        blocks.append(Line(f"The benchmark did not finish: {result.status}."))
     facts = circumstances(result) | ({"Run": result.run_link or result.run_id} if result.run_id else {})
-    where = [Table(["Workload", result.workload], [[name, str(value)] for name, value in facts.items()])]
-    if (sweep := Sweep.of(result)) is None:
-        tables = [each for label in result.cases() for each in case_blocks(result, label)]
-        return [*blocks, *answer_lines(result), *where, *tables, *warning_lines(result)]
-    table = sweep.table(ROWS_SHOWN)
-    blocks += [sweep.answer(), *where, Heading(sweep.title), table, *sweep.notes(len(table.rows))]
-    blocks += largest_lines(result, _FEW)
-    blocks += first_lines(sweep.endings(), _FEW, "reasons") + first_lines(sweep.warnings(), _FEW, "warnings")
-    return blocks + _folded_pairs(result)
+    where = Table(["Workload", result.workload], [[name, str(value)] for name, value in facts.items()])
+    return [*blocks, *brief_gate_lines(result.gates, 2 * _FEW), *answer_lines(result), where, *_figures(result, None)]

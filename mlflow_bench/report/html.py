@@ -3,12 +3,11 @@
 from collections.abc import Iterator, Sequence
 
 from jinja2 import Environment, PackageLoader
-from matplotlib.figure import Figure
 
-from mlflow_bench.analysis.history import Series
 from mlflow_bench.record.params import spell
-from mlflow_bench.report import comparisons, document, figures, plots
+from mlflow_bench.report import document, plots, words
 from mlflow_bench.report.blocks import Block, Code, Folded, Heading, Line, Picture, Table
+from mlflow_bench.report.plots import pictures
 from mlflow_bench.report.ranking import Sweep
 from mlflow_bench.results.model import Result, VariantResult
 
@@ -18,7 +17,7 @@ _MOST_TABLE_ROWS = 100
 _TABLE_WIDTH = 110  # In characters. With its headings wrapped, it then fits MLflow's viewer.
 
 
-def render_report(result: Result) -> str:
+def report(result: Result) -> list[Block]:
     """The first screen has the answer, where it was measured, and one picture. The details fold away."""
     sweep = Sweep.of(result)
     where = Line(" · ".join(f"{name}: {value}" for name, value in document.circumstances(result).items()), "note")
@@ -27,17 +26,7 @@ def render_report(result: Result) -> str:
     blocks.append(Folded("Provenance", [Table(["what", "value"], provenance)]))
     if command := result.provenance.get("command"):
         blocks += [Heading("To repeat it"), Code(command)]
-    return page(f"{result.workload}: {result.status}", blocks)
-
-
-def render_history(workload: str, all_series: Sequence[Series]) -> str:
-    blocks: list[Block] = []
-    for series in all_series:
-        blocks.append(comparisons.history_heading(series))
-        if len(series.runs) > 1:
-            blocks += _pictures({f"{series.metric} over time": plots.history(series)})
-        blocks += [comparisons.history_table(series, last=5), Folded("All runs", [comparisons.history_table(series)])]
-    return page(f"History of {workload}", blocks)
+    return blocks
 
 
 def page(title: str, blocks: Sequence[Block]) -> str:
@@ -52,11 +41,11 @@ def _of_pair(result: Result, where: Line) -> list[Block]:
     """Or of one configuration, or of a sweep in which none finished."""
     lines, shown = document.answer_lines(result), 2 * _UNFOLDED_LINES
     blocks: list[Block] = [*lines[:shown], Folded("The others", lines[shown:]), *document.gate_outcome(result.gates)]
-    blocks += [where, *_pictures({"Ratios": plots.ratios(result.comparisons, result.margin)}), *_load_curves(result)]
+    blocks += [where, *pictures({"Ratios": plots.ratios(result.comparisons, result.margin)}), *_load_curves(result)]
     blocks += document.gate_lines(result.gates) + document.warning_lines(result)
     if len(cases := result.cases()) > 2:
         return blocks + _each_case(result)
-    blocks += _pictures({"Scaling over the matrix": plots.scaling(result)})
+    blocks += pictures({"Scaling over the matrix": plots.scaling(result)})
     for label, variants in cases.items():
         blocks += document.case_blocks(result, label)
         blocks += [Folded("Plots", _case_pictures(variants)), *_details(result, label, variants)]
@@ -65,22 +54,21 @@ def _of_pair(result: Result, where: Line) -> list[Block]:
 
 def _of_sweep(sweep: Sweep, where: Line) -> list[Block]:
     result, table = sweep.result, sweep.table(document.ROWS_SHOWN, _TABLE_WIDTH)
-    blocks: list[Block] = [sweep.answer(), *document.gate_outcome(result.gates), where]
-    blocks += _load_curves(result) or _pictures({"Speed against memory": plots.pareto(sweep)})
-    blocks += [Heading(sweep.title), table]
-    blocks += [*sweep.notes(len(sweep.rows)), *document.few_conclusions(result)]
+    blocks: list[Block] = [*document.answer_lines(result), *document.gate_outcome(result.gates), where]
+    blocks += [Heading(sweep.title), table, *sweep.notes(len(sweep.rows))]
+    blocks += _load_curves(result) or pictures({"Speed against memory": plots.pareto(sweep)})
     if (whole := sweep.table()) != table:
         blocks.append(Folded(f"The whole table, of {len(sweep.rows):,} rows and all headline metrics", [whole]))
     for what, lines in (
-        ("What limits each configuration", document.largest_lines(result)),
+        ("What limits each configuration", document.largest_lines(result) if result.largest[5:] else []),
         ("Gate checks", document.gate_lines(result.gates)),
         ("Failed or skipped", sweep.endings()),
-        ("Warnings", sweep.warnings()),
+        ("Warnings", document.warning_lines(result)),
     ):
         blocks += lines if len(lines) <= _UNFOLDED_LINES else [Folded(f"{what} ({len(lines):,})", lines)]
     return [
         *blocks,
-        Folded("Scaling", _pictures({"Scaling over the matrix": plots.scaling(result)})),
+        Folded("Scaling", pictures({"Scaling over the matrix": plots.scaling(result)})),
         *_each_case(result),
     ]
 
@@ -91,7 +79,7 @@ def _each_case(result: Result) -> list[Block]:
         own = [*document.verdict_lines(result, label), *document.case_blocks(result, label)]
         if place < MOST_PLOTTED_CASES:
             compared = [each for each in result.comparisons if each.case_label == label]
-            own += _pictures({"Ratios": plots.ratios(compared, result.margin)}) + _case_pictures(variants)
+            own += pictures({"Ratios": plots.ratios(compared, result.margin)}) + _case_pictures(variants)
         cases.append(Folded(label or "The variants against their baseline", [*own, *_details(result, label, variants)]))
     if len(cases) > MOST_PLOTTED_CASES:
         cases.append(
@@ -100,16 +88,12 @@ def _each_case(result: Result) -> list[Block]:
     return cases if len(cases) == 1 else [Folded("Each case, with its comparisons and plots", cases)]
 
 
-def _pictures(by_caption: dict[str, Figure | None]) -> list[Picture]:
-    return [Picture(caption, plots.data_uri(figure)) for caption, figure in by_caption.items() if figure]
-
-
 def _load_curves(result: Result) -> list[Picture]:
-    return _pictures({"Throughput against latency": plots.load_curves(result)})
+    return pictures({"Throughput against latency": plots.load_curves(result)})
 
 
 def _case_pictures(variants: list[VariantResult]) -> list[Picture]:
-    return _pictures(
+    return pictures(
         {
             "Stage breakdown": plots.stages(variants),
             "Step times by round": plots.step_times(variants),
@@ -155,7 +139,7 @@ def _details(result: Result, label: str, variants: list[VariantResult]) -> Itera
                 f"All comparisons of {candidate[1]} with {candidate[0]}", [document.comparison_table(own, deltas=True)]
             )
     yield Folded(
-        "All metrics", [side_by_side([{n: figures.number(v) for n, v in sorted(each.metrics.items())} for each in ran])]
+        "All metrics", [side_by_side([{n: words.number(v) for n, v in sorted(each.metrics.items())} for each in ran])]
     )
     yield Folded("Parameters", [side_by_side([{name: spell(v) for name, v in each.params.items()} for each in ran])])
     yield Folded("Sources and environment", [side_by_side(facts)])

@@ -1,20 +1,26 @@
-"""Leaderboards as blocks, and as rows for a spreadsheet."""
+"""Leaderboards as tables, and as rows for a spreadsheet."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from datetime import datetime, timezone
-from typing import Any
 
 from mlflow_bench.analysis.leaderboard import DATA, MODEL, REPOSITORY, REVISION, Board, Entry, differing
-from mlflow_bench.report import figures
-from mlflow_bench.report.blocks import Block, Heading, Line, Table
-from mlflow_bench.report.comparisons import commit
+from mlflow_bench.record.metrics import BUILT_IN
+from mlflow_bench.report import words
+from mlflow_bench.report.blocks import Block, Heading, Line
+from mlflow_bench.report.comparisons import commit, started
+from mlflow_bench.report.output import Document, Rows
+from mlflow_bench.report.ranking import Row, ranked_table
+from mlflow_bench.results.soundness import shared_meanings
 
 _MEMORY = "peak_memory_mib"
 _DIGESTS = (DATA, REVISION)
 # Named only where no parameter tells two rows or tables apart.
 _UNDERLYING = (*_DIGESTS, REPOSITORY)
 _MOST_ACROSS = 4
-_LONGEST_VALUE = 40
+_MOST_LATENCIES = 3
+
+
+def of_boards(workload: str, boards: Sequence[Board], top: int | None) -> Document:
+    return Document(f"Leaderboard of {workload}", lambda: blocks(boards, top), lambda: _rows(boards))
 
 
 def blocks(boards: Sequence[Board], top: int | None = None, width: int | None = None) -> list[Block]:
@@ -33,19 +39,19 @@ def blocks(boards: Sequence[Board], top: int | None = None, width: int | None = 
     return [*found, *(Line(text, "note") for text in notes)]
 
 
-def rows(boards: Sequence[Board]) -> Iterator[dict[str, Any]]:
+def _rows(boards: Sequence[Board]) -> Rows:
     """Every entry, with all that is known of it."""
     for number, board in enumerate(boards, 1):
         for place, entry in enumerate(board.entries, 1):
             latest, values = entry.runs[0], entry.values(board.metric)
             yield {
                 "table": number,
-                "place": place,
-                board.metric: entry.value(board.metric),
+                "place": place if entry.row.fits else None,
+                board.metric: entry.row.value,
                 "lowest": min(values),
                 "highest": max(values),
                 "runs": len(values),
-                _MEMORY: entry.value(_MEMORY),
+                _MEMORY: entry.typical.metrics.get(_MEMORY),
                 "memory_source": latest.memory_source,
                 "variant": latest.title,
                 "model": latest.model,
@@ -54,7 +60,8 @@ def rows(boards: Sequence[Board]) -> Iterator[dict[str, Any]]:
                 "git_dirty": latest.dirty,
                 "users": _users(entry),
                 "latest_run_id": latest.run_id,
-                "latest_started": datetime.fromtimestamp(latest.started_at, timezone.utc).isoformat(timespec="seconds"),
+                "latest_started": started(latest).isoformat(timespec="seconds"),
+                "problem": words.reasons(entry.row.problems),
                 **{f"params.{name}": value for name, value in (board.work | entry.configuration).items()},
             }
 
@@ -72,46 +79,45 @@ def _telling(rows: Sequence[Mapping[str, str]]) -> list[list[str]]:
 def _board(board: Board, top: int | None, width: int | None) -> Iterator[Block]:
     entries, metric = board.entries[:top], board.metric
     telling = _telling([each.configuration for each in board.entries])
-    best = entries[0].value(metric) or 0.0
-    columns = {
-        "#": [str(place) for place in range(1, len(entries) + 1)],
+    labels = {
         "configuration": [_label(each.configuration, names) for each, names in zip(entries, telling, strict=False)],
         "machine": [each.runs[0].machine or "unknown" for each in entries],
         "commit": [commit(each.runs[0]) for each in entries],
-        "user": [figures.shortened(_users(each), _LONGEST_VALUE) for each in entries],
-        metric: [figures.number(each.value(metric)) for each in entries],
-        "to best": [f"x{(each.value(metric) or 0) / best:.2f}" if best > 0 else "" for each in entries],
-        "runs": [_spread(each.values(metric)) for each in entries],
+        "user": [_users(each) for each in entries],
     }
-    # An allocator's peak and a process's resident memory are not one column.
-    if len({run.memory_source for each in entries for run in each.runs}) == 1 and any(
-        e.value(_MEMORY) for e in entries
-    ):
-        columns.setdefault(_MEMORY, [figures.number(each.value(_MEMORY)) for each in entries])
-    columns["latest run"] = [each.runs[0].run_id for each in entries]
     shared = {
-        name: columns.pop(name)[0]
-        for name in ("configuration", "machine", "commit", "user")
-        if len(set(columns[name])) == 1 and (name != "configuration" or not any(telling))
+        n: own[0] for n, own in labels.items() if len(set(own)) == 1 and (n != "configuration" or not any(telling))
     }
-    for name in ("latest run", "user", _MEMORY):
-        if width and name != metric and _table(columns, metric).width > width:
-            columns.pop(name, None)
     if said := "; ".join(f"{name}: {value}" for name, value in shared.items() if value):
         yield Line(said)
-    yield _table(columns, metric)
+    meanings, best = shared_meanings(*(each.typical for each in entries)), entries[0].row.value or 0.0
+    measured = dict.fromkeys(name for each in entries for name in each.typical.metrics if name not in BUILT_IN)
+    others = [name for name in measured if meanings[name].headline and meanings[name].is_time][:_MOST_LATENCIES]
+    # An allocator's peak and a process's resident memory are not one column.
+    has_memory = any(each.values(_MEMORY) for each in entries)
+    others += [_MEMORY] if has_memory and len({run.memory_source for e in entries for run in e.runs}) == 1 else []
+    figures = {
+        metric: [words.number(each.row.value) for each in entries],
+        "to best": [f"x{(each.row.value or 0) / best:.2f}" if best > 0 and each.row.fits else "" for each in entries],
+        "runs": [_spread(each.values(metric)) for each in entries],
+        **{name: [words.number(each.typical.metrics.get(name)) for each in entries] for name in others},
+        "latest run": [each.runs[0].run_id or "" for each in entries],
+    }
+    rows = []
+    for at, each in enumerate(entries):
+        own = {name: cells[at] for name, cells in labels.items() if name not in shared}
+        rows.append(Row(at + 1, each.typical, own, each.row, marks=words.mark(each.row.problems)))
+    spare = [name for name in others[1:] if name != metric]
+    yield ranked_table(rows, figures, [*spare, "user", "latest run"], width)
+    for row in (row for row in rows if row.marks):
+        yield Line(f"Row {row.place} cannot win: {words.reasons(entries[row.place - 1].row.problems)}", "warning")
     if hidden := len(board.entries) - len(entries):
-        yield Line(f"{figures.count(hidden, 'more row')}; --top 0 shows all.", "note")
-
-
-def _table(columns: Mapping[str, list[str]], metric: str) -> Table:
-    numeric = [index for index, name in enumerate(columns) if name in ("#", metric, "to best", _MEMORY)]
-    return Table(list(columns), list(zip(*columns.values(), strict=True)), numeric)
+        yield Line(f"{words.count(hidden, 'more row')}; --top 0 shows all.", "note")
 
 
 def _label(values: Mapping[str, str], names: Sequence[str]) -> str:
-    """Values stay whole, as two long commands may differ anywhere."""
-    shown = {name: values[name] for name in names if name in values}
+    """Values stay whole, as two long commands may differ anywhere. What is not set goes without saying."""
+    shown = {name: values[name] for name in names if values.get(name, "none") != "none"}
     shown |= {name: shown[name].removeprefix("sha256:")[:10] for name in _DIGESTS if name in shown}
     return ", ".join(
         text if name == "variant" else f"{name}{' ' if ' ' in name else '='}{text}" for name, text in shown.items()
@@ -119,7 +125,7 @@ def _label(values: Mapping[str, str], names: Sequence[str]) -> str:
 
 
 def _spread(values: Sequence[float]) -> str:
-    return f"{len(values)} ({figures.number(min(values))} to {figures.number(max(values))})" if values[1:] else "1"
+    return f"{len(values)} ({words.number(min(values))} to {words.number(max(values))})" if values[1:] else "1"
 
 
 def _users(entry: Entry) -> str:

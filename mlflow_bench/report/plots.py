@@ -13,15 +13,16 @@ from typing import Any
 import matplotlib
 from matplotlib.figure import Figure
 
-from mlflow_bench.analysis.comparisons import shared_meanings
+from mlflow_bench.analysis.compare import interval
 from mlflow_bench.analysis.history import Series
-from mlflow_bench.analysis.ranking import interval
 from mlflow_bench.errors import Refusal
 from mlflow_bench.record.metrics import split_statistic
-from mlflow_bench.report import figures
-from mlflow_bench.report.comparisons import commit
+from mlflow_bench.report import words
+from mlflow_bench.report.blocks import Picture
+from mlflow_bench.report.document import headlines
 from mlflow_bench.report.ranking import Sweep, label_of, what_differs
 from mlflow_bench.results.model import Comparison, Result, Round, VariantResult
+from mlflow_bench.results.soundness import problems, shared_meanings
 
 # Users' names are never read as mathematics, and stay text that the browser's own fonts draw.
 _STYLE: Any = {
@@ -51,7 +52,7 @@ styled = matplotlib.rc_context(_STYLE)
 @styled
 def ratios(comparisons: Sequence[Comparison], margin: float) -> Figure | None:
     """Each row has its verdict in words, and a marker of its own, so that it reads without colour."""
-    if not (shown := [each for each in figures.headlines(comparisons) if each.ratio][:40]):
+    if not (shown := [each for each in headlines(comparisons) if each.ratio][:40]):
         return None
     figure, axes = _new(0.7 + 0.22 * len(shown))
     axes.axvspan(1 - margin, 1 + margin, color="#ddf4ff")
@@ -66,9 +67,9 @@ def ratios(comparisons: Sequence[Comparison], margin: float) -> Figure | None:
             f" {each.verdict}", (1, row), xycoords=("axes fraction", "data"), va="center", color=_TONES[each.verdict]
         )
     several = len({(each.baseline, each.candidate) for each in shown}) > 1
-    labels = [f"{figures.shortened(each.candidate, 30)}: " * several + _short(each.metric) for each in shown]
+    labels = [f"{words.shortened(each.candidate, 30)}: " * several + _short(each.metric) for each in shown]
     axes.set_yticks(range(len(shown)), labels)
-    pair = f"{figures.shortened(shown[0].candidate, 24)} / {figures.shortened(shown[0].baseline, 24)}"
+    pair = f"{words.shortened(shown[0].candidate, 24)} / {words.shortened(shown[0].baseline, 24)}"
     axes.set(
         ylim=(len(shown) - 0.5, -0.5), xlabel=f"{'ratio to the baseline' if several else pair}, with 95% intervals"
     )
@@ -87,7 +88,7 @@ def pareto(sweep: Sweep) -> Figure | None:
     best = [row.place for row in rows if row.is_best]
     figure, axes = _new(2.5)
     groups: dict[str, tuple[list[int], dict[str, Any]]] = {
-        rows[0].lead: (best, {"marker": "*", "markersize": 14, "color": _TONES["better"], "zorder": 4}),
+        "best": (best, {"marker": "*", "markersize": 14, "color": _TONES["better"], "zorder": 4}),
         "Pareto front": (front, {"marker": "o", "color": _TONES["same"], "linestyle": "-", "zorder": 3}),
         "others": ([r.place for r in rows if r.fits and r.place not in front], {"marker": "o", "fillstyle": "none"}),
         "does not fit": ([row.place for row in rows if not row.fits], {"marker": "x", "color": _TONES["worse"]}),
@@ -128,7 +129,7 @@ def stages(variants: Sequence[VariantResult]) -> Figure | None:
         style = {"facecolor": f"C{number}", "hatch": _HATCHES[number % len(_HATCHES)], "edgecolor": "white"}
         bars.append(axes.barh(rows, widths, left=left, height=0.6, **style))
         left = [start + width for start, width in zip(left, widths, strict=True)]
-    axes.set_yticks(rows, [figures.shortened(each.name) for each in shown])
+    axes.set_yticks(rows, [words.shortened(each.name) for each in shown])
     axes.set(ylim=(len(shown) - 0.5, -0.5), xlabel="ms per step")
     _legend(figure, bars, ["whole step", *names])
     return figure
@@ -172,8 +173,8 @@ def scaling(result: Result) -> Figure | None:
         return None
     meanings = shared_meanings(*shown)
     measured = list(dict.fromkeys(name for each in shown for name in each.metrics))
-    headlines = sorted((name for name in measured if meanings[name].headline), key=lambda name: name != "tokens_per_s")
-    metrics = [*headlines, *(name for name in measured if meanings.is_stage(name) and name not in headlines)]
+    main = sorted((name for name in measured if meanings[name].headline), key=lambda name: name != "tokens_per_s")
+    metrics = [*main, *(name for name in measured if meanings.is_stage(name) and name not in main)]
     if not (metrics := metrics[:_MOST_PANELS] or [name for name in measured if split_statistic(name)[1] == "min"]):
         return None
     lines = _lines_along(shown, axis)
@@ -191,7 +192,7 @@ def scaling(result: Result) -> Figure | None:
                 "linestyle": _DASHES[number % 3],
             }
             drawn += axes.plot([_at(each, axis) for each in lines[name]], ys, markersize=4, linewidth=1.2, **style)
-        axes.set(xlabel=axis, ylabel=figures.shortened(metric, 28), ylim=(0, None))
+        axes.set(xlabel=axis, ylabel=words.shortened(metric, 28), ylim=(0, None))
         if len(ticks) <= 5:
             axes.set_xticks(ticks)
     if len(lines) > len(names):
@@ -207,9 +208,9 @@ def load_curves(result: Result) -> Figure | None:
     axis = _numeric_axis(shown, first=_LOADS)
     if axis is None or not (meanings := shared_meanings(*shown)).is_under_load:
         return None
-    headlines = [name for name in dict.fromkeys(n for each in shown for n in each.metrics) if meanings[name].headline]
-    rates = sorted((n for n in headlines if meanings[n].merge == "rate"), key=lambda name: name != "tokens_per_s")
-    if not (rates and (times := [name for name in headlines if meanings[name].is_time][:2])):
+    main = [name for name in dict.fromkeys(n for each in shown for n in each.metrics) if meanings[name].headline]
+    rates = sorted((n for n in main if meanings[n].merge == "rate"), key=lambda name: name != "tokens_per_s")
+    if not (rates and (times := [name for name in main if meanings[name].is_time][:2])):
         return None
     lines = _lines_along(shown, axis)
     names = list(lines)[:_MOST_LINES]
@@ -221,7 +222,7 @@ def load_curves(result: Result) -> Figure | None:
             style: dict[str, Any] = {"marker": _MARKERS[number], "linestyle": _DASHES[number % 3], "linewidth": 1.2}
             [drawn[name]] = axes.plot(xs, ys, color=f"C{number}", markersize=4, **style)
             for each, point in zip(lines[name], zip(xs, ys, strict=True), strict=True):
-                if each.metrics.get("doubt_count"):
+                if problems(None, each):
                     [drawn["in doubt"]] = axes.plot(*point, "o", color=_TONES["worse"], fillstyle="none", markersize=10)
                 if len(shown) <= _MOST_LABELS or each is lines[name][-1]:
                     place = {"xytext": (5, 4 if number % 2 else -10), "textcoords": "offset points"}
@@ -237,25 +238,36 @@ def load_curves(result: Result) -> Figure | None:
 
 
 @styled
-def history(series: Series) -> Figure:
+def history(series: Series) -> Figure | None:
+    if len(values := series.values) < 2:
+        return None
     figure, axes = _new(2.8)
-    values = series.values
-    axes.plot(range(1, len(values) + 1), values, "o", markersize=4 if len(values) < 200 else 1.5)
+    sound = [at for at in range(len(values)) if at not in series.unsound]
+    axes.plot([at + 1 for at in sound], [values[at] for at in sound], "o", markersize=4 if len(values) < 200 else 1.5)
+    axes.plot([at + 1 for at in series.unsound], [values[at] for at in series.unsound], "x", color=_TONES["worse"])
     bounds = [0, *series.changes, len(values)]
     for start, end in pairwise(bounds) if series.changes else ():
-        axes.hlines(geometric_mean(values[start:end]), start + 0.5, end + 0.5, color="#24292f")
+        level = geometric_mean(values[at] for at in sound if start <= at < end)
+        axes.hlines(level, start + 0.5, end + 0.5, color="#24292f")
         if start:
             axes.axvline(start + 0.5, color=_TONES["worse"], linestyle="--", linewidth=0.8)
             axes.annotate(
-                f" {commit(series.runs[start])}", (start + 0.5, 1), xycoords=("data", "axes fraction"), va="top"
+                f" {(series.runs[start].commit or '')[:10]}",
+                (start + 0.5, 1),
+                xycoords=("data", "axes fraction"),
+                va="top",
             )
-    axes.set(xlabel="run, oldest first", ylabel=series.metric)
+    axes.set(xlabel="run, oldest first", ylabel=series.metric + words.per(series.per))
     axes.xaxis.get_major_locator().set_params(integer=True)
     return figure
 
 
+def pictures(by_caption: dict[str, Figure | None]) -> list[Picture]:
+    return [Picture(caption, _data_uri(figure)) for caption, figure in by_caption.items() if figure]
+
+
 @styled
-def data_uri(figure: Figure) -> str:
+def _data_uri(figure: Figure) -> str:
     buffer = io.BytesIO()
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # Of glyphs that only the browser has to have.
@@ -321,7 +333,7 @@ def _legend(figure: Figure, handles: Sequence[Any], labels: Sequence[str]) -> No
 
 
 def _short(text: str) -> str:
-    return figures.shortened(text, 60)
+    return words.shortened(text, 60)
 
 
 def _at(variant: VariantResult, axis: str) -> Any:
@@ -333,7 +345,7 @@ def _lines_along(variants: Sequence[VariantResult], axis: str) -> dict[str, list
     lines: dict[str, list[VariantResult]] = {}
     for each, values in sorted(zip(variants, what_differs(variants), strict=True), key=lambda pair: _at(pair[0], axis)):
         rest = {name: text for name, text in values.items() if name != axis}
-        lines.setdefault(label_of(rest) or each.name.partition("=")[0], []).append(each)
+        lines.setdefault(label_of(rest) or each.preset or axis, []).append(each)
     return lines
 
 

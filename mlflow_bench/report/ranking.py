@@ -1,18 +1,18 @@
-"""A sweep as one table, with a row for each configuration, and its answer in a sentence."""
+"""A ranking as one table, with a row for each configuration, and a sweep's answer in a sentence."""
 
 import math
-import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from mlflow_bench.analysis.comparisons import shared_meanings
-from mlflow_bench.analysis.ranking import contests, interval, rank
+from mlflow_bench.analysis.compare import interval
+from mlflow_bench.analysis.rank import ranked
 from mlflow_bench.limits import ranking_limits
 from mlflow_bench.record.metrics import BUILT_IN
 from mlflow_bench.record.params import case_label, spell
-from mlflow_bench.report import figures
+from mlflow_bench.report import words
 from mlflow_bench.report.blocks import Line, Table
 from mlflow_bench.results.model import Ranked, Result, VariantResult
+from mlflow_bench.results.soundness import Problem, problems, shared_meanings, unequal_work, varied_sizes
 
 _MOST_METRICS = 6
 _MOST_CASES = 6
@@ -21,24 +21,18 @@ _LONGEST_VALUE = 40
 
 @dataclass(frozen=True)
 class Row:
-    """`values` are what tells it from the other rows. One that did not finish has no `ranked`.
-
-    `lead` is its mark if it is the best, or the best of its case, or tied with the best.
-    """
+    """`values` are what tells it from the other rows. One that did not finish has no `ranked`."""
 
     place: int
     variant: VariantResult
     values: dict[str, str]
     ranked: Ranked | None
-    lead: str = ""
+    is_best: bool = False
+    marks: str = ""
 
     @property
     def fits(self) -> bool:
         return bool(self.ranked and self.ranked.fits)
-
-    @property
-    def is_best(self) -> bool:
-        return self.lead.startswith("best")
 
     @property
     def label(self) -> str:
@@ -56,108 +50,99 @@ class Sweep:
     @classmethod
     def of(cls, result: Result) -> "Sweep | None":
         """None for one configuration, or two that a sentence compares, unless the user asked for a ranking."""
-        if not result.ranking:  # A stored result may have none.
-            result = result.model_copy(update=dict(rank(result.variants, result.margin)))
-        ranked = result.ranked()
-        unranked = [each for each in result.variants if each.status in ("failed", "interrupted")]
-        variants = [variant for _, variant in ranked] + unranked
-        asked = bool(result.settings.rank_by or result.settings.within)
-        if result.excerpt or not (ranked and result.rank_by and (len(variants) > 2 or asked)):
+        if not result.is_sweep:
             return None
-        entries = [*(entry for entry, _ in ranked), *[None] * len(unranked)]
-        marks = [*leads(result), *[""] * len(unranked)]
-        own = zip(variants, what_differs(variants, result.settings.largest), entries, marks, strict=True)
-        return cls(result, result.rank_by, [Row(place, *each) for place, each in enumerate(own, 1)])
+        if not result.ranking:  # A stored result may have none.
+            result = ranked(result)
+        return cls(result, result.rank_by, rows_of(result)) if result.ranking and result.rank_by else None
 
     @property
     def title(self) -> str:
-        counted = "step_ms" if self.rank_by in self._quality else self.rank_by
-        counts = sorted({len(row.variant.by_round(counted)) for row in self.rows if row.ranked} - {0}) or [1]
-        rounds = f"{counts[0]} to {counts[-1]} rounds" if counts[1:] else figures.count(counts[0], "round")
-        return f"{figures.count(len(self.rows), 'configuration')}, {rounds} each, ranked by {self.rank_by}"
+        counts = sorted({len(row.variant.by_round("step_ms")) for row in self.rows if row.ranked} - {0}) or [1]
+        rounds = f"{counts[0]} to {counts[-1]} rounds" if counts[1:] else words.count(counts[0], "round")
+        return f"{words.count(len(self.rows), 'configuration')}, {rounds} each, ranked by {self.rank_by}"
 
     def answer(self) -> Line:
         best = self.rows[0]
         if not best.fits:
-            reason = best.ranked.reason if best.ranked else ""
+            reason = (best.ranked.reason or words.reasons(best.ranked.problems)) if best.ranked else ""
             return Line(f"No configuration can be recommended. The first, {best.label}: {reason}.", "worse")
+        if self.result.best is None:
+            return self._answer_of_each()
         within = f" within {', '.join(map(str, limits))}" if (limits := ranking_limits(self.result.settings)) else ""
         said = dict.fromkeys([self.rank_by, *(name for name in self._traded if name in best.variant.metrics)])
-        values = ", ".join(f"{name} {figures.number(best.variant.metrics[name])}" for name in said)
-        text = f"Best{within}: {best.label} ({values})."
-        if leaders := self._case_leaders():
-            text = f"Best of each case: {leaders}. The cases may differ in work; {best.label} has the shortest step."
-        elif tied := [row.place for row in self.rows if row.ranked and row.ranked.tied]:
+        values = ", ".join(f"{name} {words.number(best.variant.metrics[name])}" for name in said)
+        text, tone = f"Best{within}: {best.label} ({values})", "better"
+        if self.result.differs_in_output(best.variant):
+            text, tone = f"{text}, but it did NOT compute what its baseline did", "mixed"
+            agreeing = (row for row in self.rows if row.fits and not self.result.differs_in_output(row.variant))
+            text += f". Of the others, {other.label} is first" if (other := next(agreeing, None)) else ""
+        text += "."
+        fitting = [row.variant for row in self.rows if row.fits]
+        if shared_meanings(*fitting).is_per_step(self.rank_by) and (unit := unequal_work(*fitting)):
+            text += f" The steps differ in {unit}; rank by {unit}_per_s for the most work in the same time."
+        if tied := [row.place for row in self.rows if row.ranked and row.ranked.tied]:
             text += f" {_places(tied).capitalize()} cannot be told from it."
-            text += " Some are far behind, and more rounds would rule them out." * self._has_distant_ties()
         elif any(row.ranked and row.ranked.tied is None for row in self.rows[1:] if row.fits):
-            text += " The order may be chance: there are too few rounds or samples for intervals."
-        return Line(text, "better")
+            text += " The order may be chance: there are too few rounds for intervals."
+        return Line(text, tone)
 
     def table(self, most: int | None = None, width: int | None = None) -> Table:
-        """Past `most` rows it keeps the Pareto front. To fit `width` it drops the columns that matter least."""
+        """Past `most` rows it keeps the Pareto front."""
         kept = self.rows if most is None or len(self.rows) <= most else _telling(self.rows, most)
         needed, metrics = self._metrics()
-        while (table := _table(kept, metrics)).width > (width or table.width) and len(metrics) > needed:
-            metrics.pop()
-        return table
+        figures = {name: [_figure(row.variant, name) if row.ranked else "" for row in kept] for name in metrics}
+        return ranked_table(kept, figures, metrics[needed:], width)
 
     def notes(self, shown: int) -> list[Line]:
         """How to read a table of `shown` rows."""
-        texts = []
-        if any(row.ranked and row.ranked.ci for row in self.rows):
-            texts.append(
-                "± is the 95% interval. tied: cannot be told from the best, allowing for the many comparisons."
-            )
-        if axes := self.result.pareto_of:
+        texts, rows = [], [row.ranked for row in self.rows if row.ranked]
+        if any(row.ci for row in rows):
+            texts.append("± is the 95% interval.")
+        if any(row.tied for row in rows):
+            texts.append("tied: cannot be told from the best, allowing for the many comparisons.")
+        if (axes := self.result.pareto_of) and any(row.pareto for row in rows):
             texts.append(f"Pareto: no row beats it on {axes[0]} or {axes[1]} without losing on the other.")
-        if len({row.variant.case_label for row in self.rows if row.ranked}) > 1:
+        if len({len(row.variant.rounds) for row in self.rows if row.fits}) > 1:
+            texts.append("Rows that were out got no more rounds, and the order allows for the machine's drift since.")
+        if not self.result.interleaved and len({row.case_label for row in rows}) > 1:
             texts.append(
                 "Rows of different cases were not interleaved, so the machine's drift is in their differences."
             )
         if hidden := len(self.rows) - shown:
-            texts.append(f"The report has the other {figures.count(hidden, 'row')}.")
-        return [Line(text, "note") for text in texts]
+            texts.append(f"The report has the other {words.count(hidden, 'row')}.")
+        return [Line(" ".join(texts), "note")] if texts else []
 
     def endings(self) -> list[Line]:
-        """Why configurations failed or were skipped, each reason once."""
+        """Why configurations failed, were skipped or cannot be believed, each reason once."""
         reasons: dict[tuple[str, str], list[VariantResult]] = {}
         for each in self.result.variants:
             if each.reason:
                 reasons.setdefault((each.status, each.reason), []).append(each)
+        for row in self.rows:
+            # A broken limit shows in the table, and doubts are among the warnings.
+            for problem in row.ranked.problems if row.ranked else ():
+                if problem.kind != "over_limit" and not problem.only_flatters:
+                    reasons.setdefault(("cannot win", words.reasons([problem])), []).append(row.variant)
         return [
             Line(f"{self._names(own)} {status}: {reason}", "worse" if status == "failed" else "")
-            for (status, reason), own in sorted(reasons.items(), key=lambda item: item[0][0])
+            for (status, reason), own in sorted(reasons.items(), key=lambda item: item[0][0] != "failed")
         ]
 
-    def warnings(self) -> list[Line]:
-        """Those that differ only in their numbers are given once."""
-        alike: dict[str, tuple[str, list[VariantResult]]] = {}
-        for each in self.result.variants:
-            for text in each.warnings:
-                alike.setdefault(re.sub(r"[\d.,]+", "", text), (text, []))[1].append(each)
-        lines = []
-        for text, own in alike.values():
-            everywhere = len({id(each) for each in own}) >= len(self.rows)
-            varies = any(text not in each.warnings for each in own)
-            lines.append(f"{'' if everywhere else f'{self._names(own)}: '}{text}{' (and the like)' * varies}")
-        return [Line(f"warning: {text}", "warning") for text in (*self.result.warnings, *lines)]
-
-    def _has_distant_ties(self) -> bool:
-        """With many rows and few rounds, a row can tie though its interval is clear of the best's."""
-        best, *rest = (row.ranked for row in self.rows if row.ranked)
-        if not (best.ci and best.value):
-            return False
-        reach = self.result.margin * abs(best.value)
-        low, high = best.ci[0] - reach, best.ci[1] + reach
-        return any(each.ci[1] < low or each.ci[0] > high for each in rest if each.tied and each.ci)
-
-    def _case_leaders(self) -> str:
-        labels, said = {id(row.variant): row.label for row in self.rows}, []
-        for variants in contests(self.result):
-            rivals = rank(variants, self.result.margin).ranking[1:]
-            said.append(labels[id(variants[0])] + " (not clearly)" * any(each.tied is not False for each in rivals))
-        return "; ".join(said[:_MOST_CASES]) + (f"; {len(said) - _MOST_CASES} more" if said[_MOST_CASES:] else "")
+    def _answer_of_each(self) -> Line:
+        groups, rows = self.result.contests(), {id(row.variant): row for row in self.rows}
+        sizes = ", ".join(varied_sizes(*(each for group in groups for each in group))) or "their case"
+        why = words.reasons([Problem("unknown_work", sizes)])
+        said = []
+        for first, *rivals in (group for group in groups if group[1:]):
+            is_clear = all(row.tied is False for each in rivals if (row := rows[id(each)].ranked))
+            notes = [] if is_clear else ["not clearly"]
+            notes += ["its output differs"] if self.result.differs_in_output(first) else []
+            said.append(rows[id(first)].label + (f" ({', '.join(notes)})" if notes else ""))
+        if not said:
+            return Line(f"No winner: {why}.", "warning")
+        more = f"; {len(said) - _MOST_CASES} more" if said[_MOST_CASES:] else ""
+        return Line(f"Best of each case: {'; '.join(said[:_MOST_CASES])}{more}. None is best of all: {why}.", "better")
 
     @property
     def _quality(self) -> list[str]:
@@ -185,7 +170,7 @@ class Sweep:
         variants = [row.variant for row in self.rows]
         meanings, measured = shared_meanings(*variants), dict.fromkeys(n for v in variants for n in v.metrics)
         limited = [each.metric for each in ranking_limits(self.result.settings)]
-        needed = dict.fromkeys([self.rank_by, *(self.result.pareto_of or ["peak_memory_mib"]), *limited])
+        needed = dict.fromkeys([self.rank_by, *limited, *(self.result.pareto_of or ["peak_memory_mib"])])
         headlines = [name for name in measured if meanings[name].headline]
         headlines.sort(key=lambda name: (name != "cost_per_million_tokens", name in BUILT_IN))
         names = [name for name in dict.fromkeys([*needed, *self._traded, *headlines]) if name in measured]
@@ -194,43 +179,75 @@ class Sweep:
         return count, list(dict.fromkeys([*shown, *self._quality]))
 
 
-def case_winners(result: Result) -> list[VariantResult]:
-    """The best of each case, where there is no best of all."""
-    return [variants[0] for variants in contests(result)]
+def rows_of(result: Result) -> list[Row]:
+    """List the ranked configurations with their marks, and then those that did not finish."""
+    groups = result.contests()
+    best = {id(group[0]) for group in groups if group[1:] or len(groups) == 1}
+    entries: list[tuple[Ranked | None, VariantResult]] = [*result.ranked()]
+    entries += [(None, each) for each in result.variants if each.status in ("failed", "interrupted")]
+    values = what_differs([variant for _, variant in entries]) if entries else []
+    rows = []
+    for place, ((row, variant), own) in enumerate(zip(entries, values, strict=True), 1):
+        marks: list[str]
+        if row is None:
+            marks = ["out of memory" if variant.out_of_memory else variant.status]
+        elif not row.fits:
+            marks = [words.mark(row.problems or problems(None, variant)) or "does not fit"]
+        else:
+            lead = "best" if len(groups) == 1 else "best of its case"
+            shown = {lead: id(variant) in best, "tied": row.tied, "Pareto": row.pareto and len(entries) > 2}
+            shown["output differs"] = result.differs_in_output(variant)
+            marks = [mark for mark, applies in shown.items() if applies]
+        rows.append(Row(place, variant, own, row, id(variant) in best, ", ".join(marks)))
+    return rows
 
 
-def leads(result: Result) -> list[str]:
-    """For each ranked row: `best`, `best of its case`, `tied` or nothing."""
-    ranked = result.ranked()
-    if winners := {id(variant) for variant in case_winners(result)}:
-        return ["best of its case" * (id(variant) in winners) for _, variant in ranked]
-    return ["tied" * bool(row.tied) if at else "best" * row.fits for at, (row, _) in enumerate(ranked)]
+def ranked_table(
+    rows: Sequence[Row], figures: Mapping[str, Sequence[str]], spare: Sequence[str], width: int | None
+) -> Table:
+    """Lay out ranked rows. To fit `width`, the `spare` columns go, from the last, and then the labels shrink."""
+    names = list(rows[0].values)
+
+    def laid_out(dropped: Sequence[str], longest: int) -> Table:
+        labels = [(n, [words.shortened(row.values[n], longest) for row in rows]) for n in names if n not in dropped]
+        numbers = [(name, cells) for name, cells in figures.items() if name not in dropped]
+        columns = [("#", [str(row.place) for row in rows]), *labels, *numbers, ("", [row.marks for row in rows])]
+        header, cells = zip(*columns, strict=True)
+        numeric = [0, *range(len(labels) + 1, len(columns) - 1)]
+        return Table(header, list(zip(*cells, strict=True)), numeric, [_tone(row) for row in rows])
+
+    tries = [(spare[kept:], 2 * _LONGEST_VALUE) for kept in range(len(spare), -1, -1)]
+    for dropped, longest in [*tries, (spare, _LONGEST_VALUE), (spare, _LONGEST_VALUE // 2)]:
+        table = laid_out(dropped, longest)
+        if table.width <= (width or table.width):
+            break
+    return table
 
 
 def label_of(values: Mapping[str, str]) -> str:
     return ", ".join(text if name in ("variant", "case") else f"{name}={text}" for name, text in values.items())
 
 
-def what_differs(variants: Sequence[VariantResult], searched: str | None = None) -> list[dict[str, str]]:
+def what_differs(variants: Sequence[VariantResult]) -> list[dict[str, str]]:
     """A column for each varied parameter. A case or a variant that has a name of its own keeps it."""
-    names = [dict(part.partition("=")[::2] for part in each.name.split(", ")) for each in variants]
-    # `vary` within one named variant gives names such as `mlx, quantize=int4`.
-    shared = {name for name in names[0] if len(names[0]) > 1 and all(own.get(name) == "" for own in names)}
-    names = [{name: text for name, text in own.items() if name not in shared} or own for own in names]
-    by_values = all(
-        own.keys() == names[0].keys() <= each.params.keys() for own, each in zip(names, variants, strict=True)
-    )
+    first, searched = variants[0], variants[0].searched
     by_axes = all(
-        each.case_label == case_label(each.case) and each.case.keys() == variants[0].case.keys() for each in variants
+        each.case_label == case_label(each.case) and each.case.keys() == first.case.keys() for each in variants
     )
-    rows = [
-        ({name: spell(value) for name, value in each.case.items()} if by_axes else {"case": each.case_label})
-        | (own if by_values else {"variant": each.name})
-        | ({searched: spell(each.params.get(searched, ""))} if searched else {})
-        for own, each in zip(names, variants, strict=True)
-    ]
-    varied = [name for name in rows[0] if name == searched or len({row[name] for row in rows}) > 1] or list(rows[0])
-    return [{name: row[name] for name in varied} for row in rows]
+    # Masked values can be alike where the names are not.
+    distinct = {(each.preset, case_label(each.values)) for each in variants}
+    by_values = all(each.values and each.values.keys() == first.values.keys() for each in variants)
+    by_values &= len(distinct) == len({each.name for each in variants})
+    rows = []
+    for each in variants:
+        row = {name: spell(value) for name, value in each.case.items()} if by_axes else {"case": each.case_label}
+        if by_values:
+            row |= ({"variant": each.preset} if each.preset else {}) | {n: spell(v) for n, v in each.values.items()}
+        else:
+            row["variant"] = each.name
+        rows.append(row | ({searched: spell(each.params.get(searched, ""))} if searched else {}))
+    varied = [name for name in rows[0] if name == searched or len({row.get(name) for row in rows}) > 1] or list(rows[0])
+    return [{name: row.get(name, "") for name in varied} for row in rows]
 
 
 def _telling(rows: Sequence[Row], most: int) -> list[Row]:
@@ -241,41 +258,18 @@ def _telling(rows: Sequence[Row], most: int) -> list[Row]:
     return [rows[place - 1] for place in sorted(places)]
 
 
-def _table(rows: Sequence[Row], metrics: Sequence[str]) -> Table:
-    names = list(rows[0].values)
-    cells = [
-        [
-            str(row.place),
-            *(figures.shortened(row.values[name], _LONGEST_VALUE) for name in names),
-            *(_figure(row.variant, metric) if row.ranked else "" for metric in metrics),
-            _marks(row),
-        ]
-        for row in rows
-    ]
-    tones = [_tone(row) for row in rows]
-    return Table(["#", *names, *metrics, ""], cells, [0, *range(len(names) + 1, len(names) + len(metrics) + 1)], tones)
-
-
 def _figure(variant: VariantResult, metric: str) -> str:
     value, ends = variant.metrics.get(metric), interval(variant, metric)
     if value is None or ends is None or not value:
-        return figures.number(value)
+        return words.number(value)
     share = (ends[1] - ends[0]) / 2 / abs(value)
-    return f"{figures.number(value)} " + ("±>99%" if share > 0.99 else f"±{share:.{int(share < 0.095)}%}")
+    return f"{words.number(value)} " + ("±>99%" if share > 0.99 else f"±{share:.{int(share < 0.095)}%}")
 
 
 def _tone(row: Row) -> str:
     if not (row.ranked and row.ranked.fits):
         return "worse" if row.variant.status == "failed" else "warning"
     return "better" if row.is_best or row.ranked.pareto else ""
-
-
-def _marks(row: Row) -> str:
-    if row.ranked is None:
-        return "out of memory" if row.variant.out_of_memory else row.variant.status
-    if not row.ranked.fits:
-        return "non-finite loss" if row.variant.metrics.get("nan_count") else "does not fit"
-    return ", ".join(filter(None, [row.lead, "Pareto" * row.ranked.pareto]))
 
 
 def _places(places: Iterable[int]) -> str:

@@ -10,21 +10,19 @@ from rich.console import Console
 from rich.table import Table as RichTable
 from rich.text import Text
 
-from mlflow_bench.report.blocks import Block, Heading, Line, Table
+from mlflow_bench.report.blocks import WIDTH, Block, Heading, Line, Table
 
-_LOG_WIDTH = 240
 _STYLES = {"better": "green", "worse": "red", "mixed": "yellow", "warning": "yellow", "note": "dim"}
 
 
 def show(blocks: Sequence[Block]) -> None:
-    # In a log file nothing must be cut to fit a width that nobody has.
-    _print(Console(highlight=False, width=None if sys.stdout.isatty() else _LOG_WIDTH), blocks)
+    _print(Console(highlight=False, width=None if sys.stdout.isatty() else WIDTH), blocks)
 
 
 def render(blocks: Sequence[Block]) -> str:
     """As plain text."""
     text = io.StringIO()
-    _print(Console(file=text, highlight=False, width=_LOG_WIDTH, color_system=None, force_jupyter=False), blocks)
+    _print(Console(file=text, highlight=False, width=WIDTH, color_system=None, force_jupyter=False), blocks)
     return text.getvalue()
 
 

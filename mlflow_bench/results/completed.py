@@ -2,12 +2,14 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Literal
 
 from mlflow_bench.record.events import (
     Event,
+    Extended,
     LargestFound,
+    Look,
     OnlyPrepared,
+    Restarted,
     RoundEnd,
     RoundsChosen,
     Schedule,
@@ -17,30 +19,36 @@ from mlflow_bench.record.events import (
     Tried,
     Unprepared,
 )
+from mlflow_bench.record.settings import Settings
 
 
 @dataclass
 class Completed:
-    """By variant id. Only whole rounds count: one that was cut short is repeated for all its variants.
+    """By variant id. Only whole rounds count: one that was cut short is repeated for all the variants of its case.
 
-    `seconds` is the running time that led to them. `tries` and `largest` are from the search for the largest value.
+    `rounds_done` counts up to a variant's last round, and `looks` has the latest decision about it. `seconds` is
+    the running time so far. `tries` and `largest` are from the search for the largest value.
     """
 
     rounds_done: dict[int, int] = field(default_factory=dict)
+    looks: dict[int, Look] = field(default_factory=dict)
+    extended: Extended | None = None
     schedules: dict[int, str] = field(default_factory=dict)
     dropped: set[int] = field(default_factory=set)
+    profiled: set[int] = field(default_factory=set)
     rounds_chosen: dict[int, int] = field(default_factory=dict)
     seconds: float = 0.0
     tries: dict[int, list[Tried]] = field(default_factory=dict)
-    largest: dict[int, int] = field(default_factory=dict)
+    largest: dict[int, float] = field(default_factory=dict)
 
-    def rounds_wanted(self, variant: int, setting: int | Literal["auto"]) -> int | None:
-        """None while `rounds=auto` has not decided."""
-        return self.rounds_chosen.get(variant, None if setting == "auto" else setting)
-
-    def is_done(self, variant: int, rounds: int | Literal["auto"], profile: bool) -> bool:
-        wanted = self.rounds_wanted(variant, rounds)
-        return variant in self.dropped or (wanted is not None and self.rounds_done.get(variant) == wanted + profile)
+    def is_done(self, variant: int, settings: Settings) -> bool:
+        if variant in self.dropped:
+            return True
+        if look := self.looks.get(variant):
+            return not look.going_on and (variant in self.profiled or not settings.profile)
+        # Version 0.1.0 took no looks, and counted the profiler's trial as a round.
+        wanted = self.rounds_chosen.get(variant, settings.rounds)
+        return isinstance(wanted, int) and self.rounds_done.get(variant) == wanted + settings.profile
 
 
 def read_completed(events: Iterable[Event]) -> Completed:
@@ -54,16 +62,30 @@ def read_completed(events: Iterable[Event]) -> Completed:
                 statuses[event.trial] = event.status
             case Schedule():
                 completed.schedules.update(dict.fromkeys(event.variants, event.schedule))
+            case RoundEnd(profiled=True):
+                completed.profiled.update(event.variants)
             case RoundEnd():
                 completed.rounds_done.update(dict.fromkeys(event.variants, event.round + 1))
                 completed.dropped.update(variants[n] for n in event.trials if statuses[n] in ("failed", "skipped"))
                 completed.seconds += event.seconds or 0.0
+            case Look():
+                completed.looks.update(dict.fromkeys(event.variants, event))
+            case Extended():
+                completed.extended, completed.seconds = event, 0.0
+                for number in completed.looks.keys() & event.variants:
+                    done = completed.looks[number].done
+                    completed.looks[number] = Look(done, event.variants, done, variants=event.variants)
+            case Restarted():
+                completed.dropped -= set(event.variants)
+                for number in event.variants:
+                    completed.rounds_done.pop(number, None)
+                    completed.looks.pop(number, None)
             case RoundsChosen():
                 completed.rounds_chosen.update(dict.fromkeys(event.variants, event.count))
             case Tried():
                 completed.tries.setdefault(event.variant, []).append(event)
-            case LargestFound(value=int(value)):
-                completed.largest[event.variant] = value
+            case LargestFound() if event.value is not None:
+                completed.largest[event.variant] = event.value
             case Skip() | OnlyPrepared() | Unprepared() | LargestFound():
                 completed.dropped.add(event.variant)
     return completed

@@ -1,10 +1,12 @@
-"""Where a benchmark's files are on local disk."""
+"""Where a benchmark's files are on local disk, and writing a file whole or not at all."""
 
+import os
 import time
 import uuid
 from dataclasses import dataclass
 from pathlib import Path
 
+from mlflow_bench.errors import Refusal
 from mlflow_bench.home import home
 
 
@@ -51,7 +53,7 @@ class Layout:
     def output(self, variant: int, round: int) -> Path:
         return self.outputs / f"variant-{variant}" / f"round-{round}.txt"
 
-    def search_output(self, variant: int, value: int, part: str) -> Path:
+    def search_output(self, variant: int, value: float, part: str) -> Path:
         """What a try that failed in the search for the largest value printed."""
         return self.outputs / f"variant-{variant}" / f"try-{value}-{part}.txt"
 
@@ -64,3 +66,21 @@ class Layout:
 
 def new_layout() -> Layout:
     return Layout(home() / "benchmarks" / f"{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:8]}")
+
+
+def write_text(path: Path, text: str) -> Path:
+    try:
+        if path.exists() and not path.is_file():  # Such as /dev/stdout, which must not be replaced.
+            path.write_text(text, encoding="utf-8", newline="")
+            return path
+        target = path.resolve()
+        target.parent.mkdir(parents=True, exist_ok=True)
+        partial = target.with_name(f".{target.name}.{os.getpid()}")
+        try:
+            partial.write_text(text, encoding="utf-8", newline="")
+            partial.replace(target)
+        finally:
+            partial.unlink(missing_ok=True)
+    except OSError as error:
+        raise Refusal(f"cannot write {path}: {error.strerror}; choose another place, or free some space") from None
+    return path

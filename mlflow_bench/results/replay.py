@@ -3,16 +3,20 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any, cast
 
 from mlflow_bench.record.events import (
     Annotation,
     CaseEvent,
+    Cause,
     Doubted,
     End,
     Event,
+    Extended,
     Header,
     LargestFound,
+    Look,
     MemoryPeaks,
     NodeJoined,
     OnlyPrepared,
@@ -20,6 +24,7 @@ from mlflow_bench.record.events import (
     PlannedCase,
     PlannedVariant,
     RankCount,
+    Restarted,
     Resumed,
     RoundEnd,
     RoundsChosen,
@@ -31,6 +36,8 @@ from mlflow_bench.record.events import (
     Tracked,
     TrialEnd,
     TrialEvent,
+    TrialStart,
+    Tried,
     Unprepared,
     VariantEvent,
     Warned,
@@ -38,19 +45,18 @@ from mlflow_bench.record.events import (
 from mlflow_bench.record.metrics import Metric, Metrics
 from mlflow_bench.record.params import spell
 from mlflow_bench.record.settings import ROLES, Role, logged, name_beside
-from mlflow_bench.results.by_kind import EventsByKind
 from mlflow_bench.results.model import Largest, Result, Round, VariantResult
-from mlflow_bench.results.series import with_series
-from mlflow_bench.results.slurm import job_reason, on_nodes
+from mlflow_bench.results.slurm import last_job, on_nodes
+from mlflow_bench.results.stored import upgraded
 from mlflow_bench.results.summary import fingerprint, lost_values, omissions, summarize
-from mlflow_bench.results.trial_record import TrialRecord
+from mlflow_bench.results.trial_record import EventsByKind, TrialRecord
 
 
-def replay(events: Iterable[Event], *, for_report: bool = False) -> Result:
+def replay(events: Iterable[Event]) -> Result:
     of_benchmark = EventsByKind()
     of_variants: dict[int, EventsByKind] = defaultdict(EventsByKind)
     trials: dict[int, TrialRecord] = defaultdict(TrialRecord)
-    end = None
+    end, is_extended = None, False
     for event in events:
         match event:
             case StepTimed():
@@ -59,6 +65,15 @@ def replay(events: Iterable[Event], *, for_report: bool = False) -> Result:
                 trials[number].add(event)
             case VariantEvent(variant=number) | Annotation(variant=int(number)):
                 of_variants[number].add(event)
+            case Restarted():
+                void = [
+                    n for n, each in trials.items() if each.all(TrialStart) and each.start.variant in event.variants
+                ]
+                trials = defaultdict(TrialRecord, {n: each for n, each in trials.items() if n not in void})
+            case Extended():
+                is_extended = True
+                for number in (each for each in event.variants if of_variants[each].all(Look)):
+                    of_variants[number].add(Look(0, event.variants, 0, variants=event.variants))
             case CaseEvent() | Annotation():
                 for number in event.variants:
                     of_variants[number].add(event)
@@ -80,7 +95,7 @@ def replay(events: Iterable[Event], *, for_report: bool = False) -> Result:
         if trial.status != "discarded":
             own[trial.start.variant].append(trial)
     variants = [
-        _variant(header, case, planned, of_variants[planned["id"]], own[planned["id"]], for_report)
+        _variant(header, case, planned, of_variants[planned["id"]], own[planned["id"]])
         for case in header.cases
         for planned in case["variants"]
     ]
@@ -89,7 +104,7 @@ def replay(events: Iterable[Event], *, for_report: bool = False) -> Result:
     nodes = {f"node.{each.node}.{k}": v for each in of_benchmark.all(NodeJoined) for k, v in each.facts.items()}
     if header.settings.slurm:
         header = on_nodes(header, of_variants.values())
-    return Result(
+    result = Result(
         id=header.id,
         run_id=tracked.run_id if tracked else None,
         experiment_id=tracked.experiment_id if tracked else None,
@@ -97,7 +112,8 @@ def replay(events: Iterable[Event], *, for_report: bool = False) -> Result:
         status=status,
         started_at=header.at,
         ended_at=end.at if end else None,
-        settings=header.settings,
+        settings=replace(header.settings, rounds="auto") if is_extended else header.settings,
+        interleaved=not header.settings.slurm and any(each.all(Look) for each in of_variants.values()),
         margin=header.margin,
         provenance=header.provenance | nodes,
         warnings=header.warnings,
@@ -109,13 +125,15 @@ def replay(events: Iterable[Event], *, for_report: bool = False) -> Result:
                 parameter=found.parameter,
                 value=found.value,
                 limit=found.limit,
+                tried=[(each.value, each.problem is None) for each in of_variants[planned["id"]].all(Tried)],
             )
             for case in header.cases
             for planned in case["variants"]
-            for found in of_variants[planned["id"]].all(LargestFound)
+            for found in of_variants[planned["id"]].all(LargestFound)[-1:]
         ],
         variants=variants,
     )
+    return upgraded(result)
 
 
 def _variant(
@@ -124,18 +142,16 @@ def _variant(
     planned: PlannedVariant,
     own: EventsByKind,
     trials: list[TrialRecord],
-    for_report: bool,
 ) -> VariantResult:
     """`own` are the variant's events that belong to no trial, such as those from preparing it."""
     settings, ranks = header.settings, own.first(RankCount)
     world_size = ranks.count if ranks else planned["settings"]["nproc"] * settings.nnodes
     planned, chosen = _at_largest(planned, own.last(LargestFound)), own.last(RoundsChosen)
     wanted = chosen.count if chosen else settings.rounds
-    profiled = next((each for each in trials if each.start.round == wanted), TrialRecord())
+    profiled = next((each for each in trials if each.start.profiled or each.start.round == wanted), TrialRecord())
     trials = [each for each in trials if each is not profiled]
     warnings = [event.message for source in (own, *trials) for event in source.all(Warned)]
     doubts = list(dict.fromkeys(event.reason for source in (own, *trials) for event in source.all(Doubted)))
-    warnings += [f"in doubt: {reason}" for reason in doubts]
     environments = [each.environment | each.facts for each in trials if each.status == "finished"]
     for name in ("threads", "blas", "start"):
         if len(seen := dict.fromkeys(each[name] for each in environments if name in each)) > 1:
@@ -150,7 +166,7 @@ def _variant(
     finished = [trial for trial in trials if trial.status == "finished"]
     first = next(iter(finished or trials), TrialRecord())
     provenance = own.environment | first.environment | own.facts | first.facts
-    used = logged(planned["settings"] | vars(settings))
+    used = logged(planned["settings"] | vars(settings) | {"rounds": settings.rounds or "until settled"})
     for event in own.all(Schedule):
         used["schedule"], provenance["schedule_reason"] = event.schedule, event.reason
     if finished:
@@ -179,15 +195,23 @@ def _variant(
     ignored |= {*header.fingerprint_ignores, *planned.get("left_at_default", ())}
     compared = {name: value for name, value in params.items() if name not in ignored}
     identity = _identity(header, compared, provenance) if finished else {}
-    status, reason = _status(own, rounds, wanted)
+    status, reason, cause = _status(own, trials, wanted)
+    # A journal of version 0.1.0 has these only in the variant's name.
+    known: dict[str, Any] = (
+        {"preset": planned.get("preset"), "values": planned["values"]} if "values" in planned else {}
+    )
     operators = profiled.first(Operators)
     return VariantResult(
         name=planned["name"],
+        **known,
+        searched=settings.largest,
         requested=planned.get("named", False),
         case=case["values"],
         case_label=case["label"],
         status=status,
         reason=reason,
+        cause=cause,
+        out_of_memory=cause == "memory",
         params=params,
         metrics=metrics,
         stages=stages,
@@ -206,8 +230,9 @@ def _variant(
         operators_ms=operators.times_ms if operators else {},
         profile=cast(Any, operators and operators.profile),
         tables={event.name: event.rows for event in first.all(Table) if not event.rank},
+        looks=bool(own.all(Look)) and not isinstance(settings.rounds, int),
         pilot_rounds=chosen.pilot if chosen else None,
-        rounds=[with_series(each, for_report=for_report) for each in rounds],
+        rounds=[_with_token_rates(each) for each in rounds],
     )
 
 
@@ -219,22 +244,35 @@ def _at_largest(planned: PlannedVariant, found: LargestFound | None) -> PlannedV
     return {**planned, "params": planned["params"] | {found.parameter: found.value}, "left_at_default": left}
 
 
-def _status(own: EventsByKind, rounds: list[Round], wanted: int | str) -> tuple[Status, str | None]:
+def _with_token_rates(trial: Round) -> Round:
+    if "tokens" not in trial.steps:
+        return trial
+    pairs = zip(trial.steps["tokens"], trial.steps["time_ms"], strict=True)
+    rates = [1000 * count / ms if count is not None and not count < 0 and ms else None for count, ms in pairs]
+    return trial.model_copy(update={"steps": trial.steps | {"tokens_per_s": rates}})
+
+
+def _status(
+    own: EventsByKind, trials: list[TrialRecord], wanted: int | str | None
+) -> tuple[Status, str | None, Cause | None]:
     if unprepared := own.first(Unprepared):
-        return "failed", f"preparing failed: {unprepared.reason}"
+        return "failed", f"preparing failed: {unprepared.reason}", unprepared.cause
     if skip := own.first(Skip):
-        return "skipped", skip.reason
+        return "skipped", skip.reason, None
     if own.first(OnlyPrepared):
-        return "finished", "only prepared, as was asked"
+        return "finished", "only prepared, as was asked", None
     if (found := own.last(LargestFound)) and found.value is None:
-        return "failed" if found.failed else "skipped", f"no {found.parameter} fits ({found.limit})"
-    for each in rounds:
-        if each.status in ("failed", "skipped"):
-            return each.status, each.reason
-    done = sum(each.status == "finished" for each in rounds)
-    of_wanted = "" if wanted == "auto" else f" of {wanted}"
-    stopped = ": ".join(filter(None, [f"stopped after {done}{of_wanted} rounds", job_reason(own)]))
-    return ("finished", None) if done == wanted else ("interrupted", stopped)
+        cause = tried.cause if (tried := own.last(Tried)) else None
+        return "failed" if found.failed else "skipped", f"no {found.parameter} fits ({found.limit})", cause
+    for each in trials:
+        if each.status in ("failed", "skipped") and (end := each.first(TrialEnd)):
+            return each.status, end.reason, end.cause
+    done, look, job = sum(each.status == "finished" for each in trials), own.last(Look), last_job(own)
+    if done and (not look.going_on if look else done == wanted):
+        return "finished", None, None
+    stopped = f"stopped after {done}{f' of {wanted}' if isinstance(wanted, int) else ''} rounds"
+    cause = "memory" if job and job.state == "OUT_OF_MEMORY" else None
+    return "interrupted", f"{stopped}: {job.reason}" if job and job.reason else stopped, cause
 
 
 def _energy(finished: list[TrialRecord]) -> tuple[str | None, str | None]:
@@ -251,7 +289,7 @@ def _energy(finished: list[TrialRecord]) -> tuple[str | None, str | None]:
 
 def _identity(header: Header, params: dict[str, Any], provenance: dict[str, str]) -> dict[str, Any]:
     facts = header.provenance | provenance
-    kept = ("cpu", "cpu_count", "accelerators_used", "model_revision", "data_digest")
+    kept = ("cpu", "cpu_count", "accelerators_used", "model_revision", "data_digest", "code")
     return {
         "workload": header.workload,
         **{f"params.{name}": spell(value) for name, value in params.items()},

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from mlflow_bench.record.events import Header, JobEnd, JobSubmitted, Machine
-from mlflow_bench.results.by_kind import EventsByKind
+from mlflow_bench.results.trial_record import EventsByKind
 
 _OF_A_MACHINE = ("host", "os", "cpu", "cpu_count", "memory_gib", "accelerator")
 
@@ -28,10 +28,10 @@ def on_nodes(header: Header, variants: Iterable[EventsByKind]) -> Header:
     return replace(header, provenance=provenance | {"submit_host": header.provenance["host"]}, warnings=warnings)
 
 
-def job_reason(variant: EventsByKind) -> str | None:
-    """Of a variant's latest job, if that is over."""
+def last_job(variant: EventsByKind) -> JobEnd | None:
+    """Find how a variant's latest job ended, if it has."""
     ends = variant.all(JobEnd)
-    return ends[-1].reason if ends and len(ends) == len(variant.all(JobSubmitted)) else None
+    return ends[-1] if ends and len(ends) == len(variant.all(JobSubmitted)) else None
 
 
 def _is_of_a_machine(name: str) -> bool:

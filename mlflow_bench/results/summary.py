@@ -8,7 +8,7 @@ from typing import Any
 
 from mlflow_bench.record.metrics import BUILT_IN, OBSERVED, STATISTICS, WORK_UNITS, Metrics
 from mlflow_bench.results.model import Round
-from mlflow_bench.results.steps import AT, Columns, mean, present
+from mlflow_bench.results.steps import Columns, mean, present
 
 FINGERPRINT_VERSION = 1
 Samples = Mapping[str, Sequence[float]]
@@ -80,7 +80,7 @@ def omissions(rounds: Sequence[Round], samples: Samples, metrics: Metrics) -> li
     """Warnings that say which figures are absent or renamed because of what was logged."""
     tables = [each.steps for each in rounds if each.status == "finished"]
     warnings = []
-    for name in dict.fromkeys(name for columns in tables for name in columns if name not in ("loss", AT)):
+    for name in dict.fromkeys(name for columns in tables for name in columns if name != "loss"):
         values = [value for columns in tables for value in present(columns.get(name, []))]
         warnings += _not_finite(name, values, "steps")
         work = next(filter(None, (_rates_of_work(columns, metrics).get(name) for columns in tables)), None)

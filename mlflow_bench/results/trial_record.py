@@ -1,29 +1,87 @@
-"""One trial's events as a round's metrics."""
+"""Events looked up by their type, and one trial's events as a round's metrics."""
 
 import math
 from collections import defaultdict
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 from mlflow_bench.record.events import (
     UNSEEN,
+    Annotation,
     Computed,
+    Effective,
+    Environment,
+    Event,
+    Facts,
     LossTolerance,
+    Machine,
     MemoryPeaks,
     NoWindow,
     Probes,
+    RankEvent,
     Sample,
     TrialEnd,
     TrialStart,
+    Values,
 )
 from mlflow_bench.record.metrics import Metrics
-from mlflow_bench.results.by_kind import EventsByKind
 from mlflow_bench.results.energy import energy_summary
 from mlflow_bench.results.model import Output, Round
 from mlflow_bench.results.steps import AT, Columns, Steps, present
 from mlflow_bench.results.summary import sample_counts, summarize_steps
 
 LOSS_TOLERANCE = 1e-3
+E = TypeVar("E", bound=Event)
+V = TypeVar("V")
+
+
+@dataclass
+class EventsByKind:
+    """Of one trial, one variant or the whole benchmark.
+
+    Where events give a name different values, later ones win, and rank 0 wins over the other ranks.
+    """
+
+    _events: dict[type[Event], list[Any]] = field(default_factory=lambda: defaultdict(list))
+
+    def add(self, event: Event) -> None:
+        self._events[type(event)].append(event)
+
+    def all(self, kind: type[E]) -> list[E]:
+        return self._events[kind]
+
+    def first(self, kind: type[E]) -> E | None:
+        """Of the lowest rank."""
+        return min(self.all(kind), key=_rank, default=None)
+
+    def last(self, kind: type[E]) -> E | None:
+        return next(reversed(self.all(kind)), None)
+
+    @property
+    def values(self) -> dict[str, float]:
+        return self._merged(Values, lambda event: event.values)
+
+    @property
+    def params(self) -> dict[str, Any]:
+        return self._merged(Effective, lambda event: event.params)
+
+    @property
+    def packages(self) -> dict[str, str]:
+        return self._merged(Environment, lambda event: event.packages)
+
+    @property
+    def environment(self) -> dict[str, str]:
+        """What the harness found out about the machine and the interpreter."""
+        return self._merged(Machine, lambda event: event.facts) | self._merged(Environment, lambda event: event.facts)
+
+    @property
+    def facts(self) -> dict[str, str]:
+        return self._merged(Facts, lambda event: event.facts)
+
+    def _merged(self, kind: type[E], part: Callable[[E], Mapping[str, V]]) -> dict[str, V]:
+        ordered = sorted(self.all(kind), key=_rank, reverse=True)
+        return {name: value for event in ordered for name, value in part(event).items()}
 
 
 @dataclass
@@ -46,12 +104,9 @@ class TrialRecord(EventsByKind):
     def to_round(
         self, world_size: int, watts_per_core: float | None, prepared: dict[str, float], meanings: Metrics
     ) -> Round:
-        """`prepared` are the values that were recorded before any trial.
-
-        The round's `steps` are still compact columns, which `with_series` makes into the lists of a result.
-        """
+        """`prepared` are the values that were recorded before any trial."""
         columns, warmup = (self.steps.columns(world_size, meanings, warmup=each) for each in (False, True))
-        ended = {AT: columns.pop(AT)} if columns else {}
+        ended = present(columns.pop(AT, []))
         losses = present([*warmup.get("loss", []), *columns.get("loss", [])])
         metrics = {}
         if self.status == "finished":
@@ -69,6 +124,7 @@ class TrialRecord(EventsByKind):
         if losses:
             metrics["nan_count"] = sum(not math.isfinite(loss) for loss in losses)
         columns.pop("cpu_s", None)
+        steps = {name: list(column) for name, column in columns.items()}
         start, end = self.start, self.first(TrialEnd)
         return Round(
             round=start.round,
@@ -83,7 +139,7 @@ class TrialRecord(EventsByKind):
             warmup_ms=present(warmup.get("time_ms", [])),
             system=self._system(),
             outputs=self._outputs(losses),
-        ).model_copy(update={"steps": columns | ended})
+        ).model_copy(update={"steps": steps, "steps_at": ended})
 
     def _cpu(self, columns: Columns, watts_per_core: float | None, tokens: float | None) -> dict[str, float]:
         cpu_s = sum(present(columns["cpu_s"]))
@@ -154,3 +210,7 @@ def _resident(peaks: dict[str, float], sampled: float | None) -> float | None:
         # The kernel knows the largest process exactly. Only samples see several at once.
         return max(peaks["rss"], (sampled or 0) - launcher) if "rss" in peaks else None
     return max(present([peaks.get("rss"), sampled]), default=None)
+
+
+def _rank(event: Event) -> int:
+    return event.rank if isinstance(event, RankEvent | Annotation) else 0

@@ -11,12 +11,10 @@ from mlflow_bench.probes import git, machine
 from mlflow_bench.probes.energy.sensors import open_sensors
 from mlflow_bench.record.events import Environment, Header, Status, Warned
 from mlflow_bench.record.params import FILE_FACT, case_label
-from mlflow_bench.results.completed import read_completed
 from mlflow_bench.results.journal import Journal, read_journal
 from mlflow_bench.results.layout import Layout
-from mlflow_bench.results.model import Result
 from mlflow_bench.runner import checkouts
-from mlflow_bench.runner.cases import Cases, Prepared
+from mlflow_bench.runner.cases import Cases
 from mlflow_bench.runner.context import Context
 from mlflow_bench.runner.exclusion import alone
 from mlflow_bench.runner.forking import Forker
@@ -25,6 +23,7 @@ from mlflow_bench.runner.header import code_facts, header_of, working_tree
 from mlflow_bench.runner.nodes import Followers, follow
 from mlflow_bench.runner.preparation import prepare
 from mlflow_bench.runner.progress import Progress, say
+from mlflow_bench.runner.rounds import Prepared
 from mlflow_bench.runner.saved_code import PATCH, save_patch
 from mlflow_bench.runner.signals import Interrupted, Stop
 from mlflow_bench.temporary import TemporaryFolder
@@ -61,17 +60,16 @@ def measure(
     context: Context,
     prepared: Prepared,
     between_rounds: Callable[[], None],
-    case_ended: Callable[[Result], None] | None = None,
+    header: Header | None = None,
 ) -> Status:
     """Run the rounds that the journal lacks. The status is `finished` or `interrupted`."""
-    completed = read_completed(read_journal(context.layout.journal, steps=False))
     followers = Followers(context)
     status: Status = "interrupted"
     try:
         followers.gather()
         context.forker.renew()
         context.sensors.measure_idle()
-        Cases(context, followers, between_rounds, completed).run(prepared, case_ended)
+        Cases(context, followers, between_rounds, header).run(prepared)
         status = "finished"
     except (Interrupted, KeyboardInterrupt):
         pass
@@ -113,5 +111,5 @@ def join(plan: Plan, stop: Stop) -> str:
     ):
         prepared = prepare(context)
         context.sensors.measure_idle()
-        context.progress.begin(dict.fromkeys(prepared, 0))
+        context.progress.begin()
         return follow(context, prepared, machine.facts())

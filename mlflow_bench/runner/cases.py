@@ -1,128 +1,174 @@
-"""Taking the cases one after another: each one's search, its share of the time, and its rounds."""
+"""Measuring all cases: the searches, then rounds that each cover every case, until the question is settled."""
 
+import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import cached_property, partial
 from itertools import chain
-from typing import Any
 
-from mlflow_bench.plan.model import CasePlan
-from mlflow_bench.record.events import Header, Resumed, Skip, Warned
-from mlflow_bench.results.completed import Completed
+from mlflow_bench.analysis.gate import LAST_CHANCE
+from mlflow_bench.analysis.intervals import LOOKS
+from mlflow_bench.analysis.judge import USUAL_MINUTES, USUAL_ROUNDS, going_on, judge
+from mlflow_bench.limits import parse_gate
+from mlflow_bench.plan.model import Plan
+from mlflow_bench.record.events import Header, Look, Restarted, Resumed, Skip, Warned
+from mlflow_bench.results.completed import Completed, read_completed
 from mlflow_bench.results.journal import read_journal
 from mlflow_bench.results.model import Result
 from mlflow_bench.results.replay import replay
 from mlflow_bench.runner.context import Context
-from mlflow_bench.runner.header import header_of, planned_cases
-from mlflow_bench.runner.largest import find_largest
+from mlflow_bench.runner.largest import find_largest, step_back
 from mlflow_bench.runner.nodes import Followers
 from mlflow_bench.runner.preparation import prepare
-from mlflow_bench.runner.rounds import Rounds
-from mlflow_bench.runner.stopping import RoundCount, TimeLimit
+from mlflow_bench.runner.rounds import Prepared, Rounds
 from mlflow_bench.temporary import TemporaryFolder
 
-Prepared = dict[int, dict[str, Any]]
+_WITH_NOTHING_TO_DECIDE = 3
+
+
+def round_bounds(plan: Plan) -> tuple[int, int]:
+    """Work out the fewest and the most rounds that a variant gets, unless a time limit ends them."""
+    settings, gate = plan.settings, parse_gate(plan.settings.gate)
+    if settings.rounds is not None:
+        return (LOOKS[0], LOOKS[-1]) if settings.rounds == "auto" else (settings.rounds, settings.rounds)
+    variants = len(plan.cases[0].variants)
+    if gate.budgets or (gate.thresholds and variants > 1):
+        return LOOKS[0], LAST_CHANCE
+    has_rivals = variants > 1 or (len(plan.cases) > 1 and not settings.slurm)
+    return (LOOKS[0], USUAL_ROUNDS) if has_rivals else (_WITH_NOTHING_TO_DECIDE, _WITH_NOTHING_TO_DECIDE)
 
 
 class Cases:
+    """Each decision goes on record, so that a resume keeps it. `header` is for a Slurm job, whose journal has none."""
+
     def __init__(
-        self, context: Context, followers: Followers, between_rounds: Callable[[], None], completed: Completed
+        self, context: Context, followers: Followers, between_rounds: Callable[[], None], header: Header | None = None
     ) -> None:
         self._context = context
         self._followers = followers
         self._between_rounds = between_rounds
-        self._completed = completed
-        self._limit = TimeLimit(context, completed)
+        self._headers = [header] if header else []
+        completed, settings = self._completed(), context.plan.settings
+        if completed.extended:
+            self._context = replace(context, plan=replace(context.plan, settings=replace(settings, rounds="auto")))
+        self._began_s = context.began_s - completed.seconds
+        self._end_s = self._began_s + 60 * settings.max_minutes if settings.max_minutes else math.inf
+        self._recorded_s = context.began_s
 
-    def run(self, prepared: Prepared, case_ended: Callable[[Result], None] | None) -> None:
-        """Those that lack rounds. Variants that are not in `prepared` are left out."""
-        context, completed, settings = self._context, self._completed, self._context.plan.settings
-        cases = [self._taking_part(case, prepared) for case in context.plan.cases]
-        cases = [
-            case
-            for case in cases
-            if not all(completed.is_done(each.id, settings.rounds, settings.profile) for each in case.variants)
-        ]
-        to_run = {each.id for case in cases for each in case.variants} - completed.dropped
-        context.progress.begin({number: completed.rounds_done.get(number, 0) for number in to_run}, self._limit.end_s)
-        for place, case in enumerate(cases):
-            self._limit.begin_case(len(cases) - place)
-            if case.variants[0].id in completed.rounds_done:
-                self._measure(context, case, prepared, case_ended)
-            elif self._limit.is_over:
-                for variant in case.variants:
-                    context.journal.append(Skip("max_minutes left no time for it", variant=variant.id))
-                    context.progress.leave_out(variant)
-            elif settings.largest:
-                self._measure_largest(case, case_ended)
-            else:
-                self._measure(context, case, prepared, case_ended)
-
-    def _taking_part(self, case: CasePlan, prepared: Prepared) -> CasePlan:
-        """One that failed in a round keeps its place in the order of later rounds."""
-        never_ran = self._completed.dropped - self._completed.rounds_done.keys()
-        case = case.with_values(self._context.plan.settings.largest, self._completed.largest)
-        return replace(case, variants=tuple(v for v in case.variants if v.id in prepared and v.id not in never_ran))
-
-    def _measure_largest(self, case: CasePlan, case_ended: Callable[[Result], None] | None) -> None:
-        context, name = self._context, self._context.plan.settings.largest
-        values = {
-            each.id: self._completed.largest[each.id] for each in case.variants if each.id in self._completed.largest
-        }
-        unknown = [each for each in case.variants if each.id not in values]
-        for place, variant in enumerate(unknown):
-            # Each search, and then the rounds, get an equal part of the case's time.
-            now_s = time.monotonic()
-            end_s = now_s + (self._limit.case_end_s - now_s) / (len(unknown) - place + 1)
-            found = find_largest(context, case, variant, self._completed.tries.get(variant.id, []), end_s)
-            context.journal.append(found)
-            if found.value is None:
-                context.progress.leave_out(variant)
-            else:
-                values[variant.id] = found.value
-        if not values:
+    def run(self, prepared: Prepared) -> None:
+        """Run the rounds that the journal lacks. Variants that are not in `prepared` are left out."""
+        self._context.progress.begin(self._end_s)
+        if not self._context.plan.settings.largest:
+            self._measure(self._context, prepared)
             return
-        if len(set(values.values())) > 1:
-            message = f"the variants ran at different values of {name}, so a step's work differs; compare rates"
-            context.journal.append(Warned(message, variants=list(values)))
-        case = replace(case, variants=tuple(each for each in case.variants if each.id in values))
-        case = case.with_values(name, values)
-        with TemporaryFolder() as scratch:
-            context = replace(context, plan=replace(context.plan, cases=(case,)), scratch=scratch)
-            prepared = prepare(context, quietly=True)
-            if variants := tuple(each for each in case.variants if each.id in prepared):
-                self._measure(context, replace(case, variants=variants), prepared, case_ended)
+        self._search(prepared)
+        has_held = False
+        while not has_held and (plan := self._at_largest()).cases:
+            with TemporaryFolder() as scratch:
+                context = replace(self._context, plan=plan, scratch=scratch)
+                has_held = self._measure(context, prepare(context, quietly=True))
 
-    def _measure(
-        self, context: Context, case: CasePlan, prepared: Prepared, case_ended: Callable[[Result], None] | None
-    ) -> None:
-        ids = [each.id for each in case.variants]
-        start = 0 if ids[0] in self._completed.rounds_done else context.layout.journal.stat().st_size
-        so_far = partial(self._result, case, start)
-        count = RoundCount(context, ids, self._completed, self._limit)
-        rounds = Rounds(context, case.variants, prepared, self._followers, self._completed)
-        while (
-            rounds.has_variants
-            and rounds.done < (wanted := count.after(rounds.done, so_far)) + context.plan.settings.profile
-        ):
-            self._limit.begin_round()
-            context.forker.choose(case.variants)
-            self._between_rounds()
-            context.forker.settle()
-            end = rounds.run_next(profiled=rounds.done == wanted)
-            context.journal.append(replace(end, seconds=self._limit.end_round()))
-            context.journal.sync()
-        if case_ended:
-            case_ended(so_far())
+    def _search(self, prepared: Prepared) -> None:
+        context, completed = self._context, self._completed()
+        unknown = prepared.keys() - completed.largest.keys() - completed.dropped
+        searches = [(case, each) for case in context.plan.cases for each in case.variants if each.id in unknown]
+        for place, (case, variant) in enumerate(searches):
+            # Each search, and then each case's rounds, get an equal part of the time.
+            now_s = time.monotonic()
+            end_s = now_s + (self._end_s - now_s) / (len(searches) - place + len(context.plan.cases))
+            context.journal.append(find_largest(context, case, variant, completed.tries.get(variant.id, []), end_s))
 
-    def _result(self, case: CasePlan, start: int) -> Result:
-        """Of one case's whole rounds, which begin at the byte `start` of the journal or later."""
-        header = replace(self._header, cases=planned_cases(replace(self._context.plan, cases=(case,))))
-        events = read_journal(self._context.layout.journal, start=start)
-        return replay(chain([header], events, [Resumed(time.time())]))
+    def _at_largest(self) -> Plan:
+        plan, completed = self._context.plan, self._completed()
+        found = {number: value for number, value in completed.largest.items() if number not in completed.dropped}
+        cases = [replace(case, variants=tuple(v for v in case.variants if v.id in found)) for case in plan.cases]
+        return replace(plan, cases=tuple(c.with_values(plan.settings.largest, found) for c in cases if c.variants))
 
-    @cached_property
-    def _header(self) -> Header:
-        """A Slurm job's journal has none."""
-        return header_of(self._context.plan, self._context.layout)
+    def _measure(self, context: Context, prepared: Prepared) -> bool:
+        """False if a value of `largest` did not hold, so that the rounds must start again."""
+        completed, settings = self._completed(), context.plan.settings
+        # One that failed in a round keeps its place in the order of later rounds.
+        taking_part = prepared.keys() - (completed.dropped - completed.rounds_done.keys())
+        members = [[each for each in case.variants if each.id in taking_part] for case in context.plan.cases]
+        cases = [Rounds(context, own, prepared, self._followers, completed) for own in members if own]
+        ids = [each.id for own in members for each in own]
+        fewest, most = round_bounds(context.plan)
+        if len(ids) == 1 and most == USUAL_ROUNDS:  # Its rivals were skipped.
+            fewest = most = _WITH_NOTHING_TO_DECIDE
+        look = next((completed.looks[n] for n in ids if n in completed.looks), Look(0, ids, fewest, variants=ids))
+        last_round_s = 0.0
+        while look.going_on:
+            done = look.done
+            while done < look.until:
+                lacking = [n for case in cases for n in case.lacking(done, look.going_on)]
+                if lacking and done and time.monotonic() + last_round_s > self._end_s and not _is_begun(cases, done):
+                    of = f" of {look.until}" if fewest == most else ""
+                    context.journal.append(Warned(f"max_minutes left time for {done}{of} rounds", variants=ids))
+                    break
+                began_s = time.monotonic()
+                soft_end_s = self._began_s + 60 * USUAL_MINUTES if most == USUAL_ROUNDS else math.inf
+                is_auto = settings.rounds == "auto"
+                context.progress.expect(lacking, done, look.until, None if is_auto else most, soft_end_s)
+                self._round(context, cases, done, look.going_on)
+                last_round_s, done = time.monotonic() - began_s, done + 1
+                if settings.largest and not self._has_held(context, cases):
+                    return False
+            look = self._look(ids, done) if done == look.until and fewest < most else Look(done, [], done, variants=ids)
+            context.journal.append(look)
+        for case in cases if settings.profile else ():
+            if lacking := [each for each in case.lacking(look.done, ids) if each not in completed.profiled]:
+                context.progress.expect(lacking, look.done, look.done, look.done)
+                self._run(context, case, look.done, lacking, profiled=True)
+        return True
+
+    def _round(self, context: Context, cases: Sequence[Rounds], number: int, racing: Sequence[int]) -> None:
+        # Forth and back by turns, so that a steady drift cancels between the cases.
+        for case in reversed(cases) if number % 2 else cases:
+            if not (lacking := case.lacking(number, racing)):
+                continue
+            if not number and time.monotonic() >= self._end_s and _is_begun(cases, 0):
+                for each in lacking:
+                    context.journal.append(Skip("max_minutes left no time for it", variant=each))
+                case.dropped.update(lacking)
+            else:
+                self._run(context, case, number, lacking)
+
+    def _run(self, context: Context, case: Rounds, number: int, ids: Sequence[int], *, profiled: bool = False) -> None:
+        context.forker.choose(case.variants)
+        self._between_rounds()
+        context.forker.settle()
+        end = case.run(number, ids, profiled=profiled)
+        before_s, self._recorded_s = self._recorded_s, time.monotonic()
+        context.journal.append(replace(end, seconds=round(self._recorded_s - before_s, 3)))
+        context.journal.sync()
+
+    def _look(self, ids: list[int], done: int) -> Look:
+        result = judge(self._so_far(ids, done))
+        labels = {result.variants[number].case_label for number in ids}
+        wanted = {id(each) for each in going_on(result, labels, done, (time.monotonic() - self._began_s) / 60)}
+        racing = [number for number in ids if id(result.variants[number]) in wanted]
+        return Look(done, racing, next(n for n in LOOKS if n > done) if racing else done, variants=ids)
+
+    def _has_held(self, context: Context, cases: Sequence[Rounds]) -> bool:
+        """Step back wherever a round broke a limit. The others start again too, so that all share their rounds."""
+        variants = [each for case in cases for each in case.variants]
+        result, tries = judge(self._so_far([each.id for each in variants], 0)), self._completed().tries
+        events = [e for v in variants for e in step_back(context, v, result.variants[v.id], tries.get(v.id, []))]
+        if events:
+            again = {each.variant for each in events}
+            again |= {each.id for each in variants if result.variants[each.id].status == "finished"}
+            for event in (Restarted(variants=sorted(again)), *events):
+                context.journal.append(event)
+        return not events
+
+    def _so_far(self, ids: list[int], done: int) -> Result:
+        """The whole rounds, as if the benchmark ended here."""
+        ending = [Resumed(time.time()), Look(done, [], done, variants=ids)]
+        return replay(chain(self._headers, read_journal(self._context.layout.journal), ending))
+
+    def _completed(self) -> Completed:
+        return read_completed(read_journal(self._context.layout.journal, steps=False))
+
+
+def _is_begun(cases: Sequence[Rounds], number: int) -> bool:
+    return any(done > number for case in cases for done in case.done.values())

@@ -2,17 +2,16 @@
 
 import secrets
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import psutil
 
 from mlflow_bench.plan.model import VariantPlan
-from mlflow_bench.plan.order import balanced
 from mlflow_bench.probes.disturbance import disturbances, read_host
 from mlflow_bench.probes.host import available_memory_mib
-from mlflow_bench.record.events import RoundEnd, Schedule, TrialEnd, Warned
+from mlflow_bench.record.events import RoundEnd, Schedule, Warned
 from mlflow_bench.results.completed import Completed
 from mlflow_bench.runner import background
 from mlflow_bench.runner.context import Context
@@ -22,6 +21,7 @@ from mlflow_bench.runner.trial_run import TrialRun
 
 _HEADROOM = 1.25
 _RESERVE_SHARE = 0.1
+Prepared = dict[int, dict[str, Any]]
 
 
 class _NotInLockstep(Exception):
@@ -29,53 +29,59 @@ class _NotInLockstep(Exception):
 
 
 class Rounds:
-    """Of one case. A variant that has failed is left out from then on.
+    """Of one case.
 
     Attributes:
-        done: The whole rounds, with those from before a resume.
+        done: For each variant, the number of the round after its last whole one.
+        dropped: The variants that have failed, and are left out from then on.
     """
 
     def __init__(
         self,
         context: Context,
         variants: Sequence[VariantPlan],
-        prepared: dict[int, dict[str, Any]],
+        prepared: Prepared,
         followers: Followers,
         completed: Completed,
     ) -> None:
+        self.variants = variants
+        self.done = {each.id: completed.rounds_done.get(each.id, 0) for each in variants}
+        self.dropped = set(completed.dropped)
         self._context = context
-        self._variants = variants
-        self._ids = [each.id for each in variants]
+        self._ids = list(self.done)
         self._prepared = prepared
         self._followers = followers
         self._open: list[TrialRun] = []
         self._concluded: list[int] = []
-        self._dropped = set(completed.dropped)
-        self.done = completed.rounds_done.get(self._ids[0], 0)
-        self._schedule = completed.schedules[self._ids[0]] if self.done else self._choose_schedule()
+        self._round = 0
+        self._racing = list(variants)
+        self._schedule = completed.schedules[self._ids[0]] if any(self.done.values()) else None
 
-    @property
-    def has_variants(self) -> bool:
-        return not self._dropped.issuperset(self._ids)
+    def lacking(self, number: int, racing: Collection[int]) -> list[int]:
+        """Pick those of the `racing` variants that are its own, and have yet to run this round."""
+        return [
+            each for each, done in self.done.items() if each in racing and done <= number and each not in self.dropped
+        ]
 
-    def run_next(self, *, profiled: bool) -> RoundEnd:
-        """The round counts once the caller has put what is returned on record."""
-        self._concluded = []
+    def run(self, number: int, ids: Sequence[int], *, profiled: bool = False) -> RoundEnd:
+        """Run a round of these variants. It counts once the caller has put what is returned on record."""
+        self._round, self._racing, self._concluded = number, [each for each in self.variants if each.id in ids], []
+        self._schedule = self._schedule or self._choose_schedule()
         before = read_host()
         if profiled or self._schedule == "sequential":
             self._sequential(profiled=profiled)
         else:
             self._try_lockstep()
         # A killed worker's CPU time is not counted as ours, and would pass for another program's.
-        if self._dropped.isdisjoint(self._ids) and not profiled:
+        if self.dropped.isdisjoint(ids) and not profiled:
             for message in disturbances(before, read_host(), psutil.cpu_count() or 1):
-                self._context.journal.append(Warned(message, variants=self._ids))
-        self.done += 1
-        return RoundEnd(variants=self._ids, round=self.done - 1, trials=self._concluded)
+                self._context.journal.append(Warned(message, variants=list(ids)))
+        self.done |= dict.fromkeys(ids, number + 1)
+        return RoundEnd(variants=list(ids), round=number, trials=self._concluded, profiled=profiled)
 
     def _choose_schedule(self) -> str:
         """`auto` remains where only the first round can tell."""
-        settings, variants = self._context.plan.settings, self._variants
+        settings, variants = self._context.plan.settings, self.variants
         if settings.schedule != "auto":
             return self._record(settings.schedule, "it was asked for")
         if len(variants) == 1:
@@ -95,7 +101,7 @@ class Rounds:
     def _try_lockstep(self) -> None:
         """Unless lockstep was asked for, a round that it does not suit is run again."""
         may_leave = self._context.plan.settings.schedule == "auto"
-        if may_leave and not self.done:
+        if may_leave and not self._round:
             self._schedule = self._record("lockstep", "all variants run on the CPU, and fit in memory together")
         with self._ending_open_trials():
             try:
@@ -103,8 +109,8 @@ class Rounds:
                 return
             except _NotInLockstep as why:
                 self._schedule = self._record("sequential", str(why))
-                if self.done:
-                    message = f"only its first {self.done} round(s) ran in lockstep, since then {why}"
+                if self._round:
+                    message = f"only its first {self._round} round(s) ran in lockstep, since then {why}"
                     self._context.journal.append(Warned(message, variants=self._ids))
             # A first trial that has only been set up can go on alone, so a GPU user loses no time.
             kept = [each for each in self._open if len(self._open) == 1 and each.waiting_for == "ready"]
@@ -117,15 +123,15 @@ class Rounds:
         self._sequential(but={each.variant.id for each in kept})
 
     def _sequential(self, *, but: set[int] | None = None, profiled: bool = False) -> None:
-        for position in balanced(len(self._variants), self.done):
-            variant = self._variants[position]
-            if variant.id not in self._dropped and variant.id not in (but or ()):
+        for position in balanced(len(self._racing), self._round):
+            variant = self._racing[position]
+            if variant.id not in self.dropped and variant.id not in (but or ()):
                 with self._ending_open_trials():
                     trial = self._start(variant, profiled=profiled)
-                    self._conclude(trial, self._followers.run_with(trial, self.done))
+                    self._conclude(trial, self._followers.run_with(trial, self._round))
 
     def _lockstep(self, *, may_leave: bool) -> None:
-        variants, round = self._variants, self.done
+        variants, round = self._racing, self._round
         trying = may_leave and round == 0
         reserve_mib = _RESERVE_SHARE * (available_memory_mib() or 0.0)
         checked_s = 0.0
@@ -138,7 +144,7 @@ class Rounds:
                     raise _NotInLockstep("the variants do not fit in memory together")
 
         trials: dict[int, TrialRun] = {}
-        order = [each for each in balanced(len(variants), round) if variants[each].id not in self._dropped]
+        order = [each for each in balanced(len(variants), round) if variants[each].id not in self.dropped]
         for position in order:
             trial = trials[position] = self._start(variants[position])
             trial.advance(guard=guard)
@@ -169,16 +175,16 @@ class Rounds:
         if not self._open:
             self._cool_down(variant)
         self._context.check()
-        self._context.progress.starting(variant, self.done)
+        self._context.progress.starting(variant, self._round)
         # Random, so that numbers from before a resume, or from another job, never collide.
         number, prepared = secrets.randbits(48), self._prepared[variant.id]
-        trial = TrialRun(self._context, number, variant, self.done, prepared, profiled=profiled, among=self._variants)
+        trial = TrialRun(self._context, number, variant, self._round, prepared, profiled=profiled, among=self.variants)
         self._open.append(trial)
         return trial
 
     def _cool_down(self, variant: VariantPlan) -> None:
         if rest_s := self._context.plan.settings.cooldown:
-            self._context.progress.starting(variant, self.done, f"cooling down for {rest_s:g} s")
+            self._context.progress.starting(variant, self._round, f"cooling down for {rest_s:g} s")
             end_s = time.monotonic() + rest_s
             while (left_s := end_s - time.monotonic()) > 0:
                 self._context.check()
@@ -190,8 +196,8 @@ class Rounds:
         self._open.remove(trial)
         self._concluded.append(trial.number)
         if ending.status in ("failed", "skipped"):
-            self._dropped.add(trial.variant.id)
-        self._context.journal.append(TrialEnd(ending.status, ending.reason, time.time(), trial=trial.number))
+            self.dropped.add(trial.variant.id)
+        self._context.journal.append(ending.event(trial.number))
         self._context.progress.ended(trial.variant, ending)
 
     @contextmanager
@@ -202,6 +208,18 @@ class Rounds:
             for trial in list(self._open):
                 trial.abort("interrupted")
                 self._conclude(trial)
+
+
+def balanced(count: int, turn: int) -> list[int]:
+    """The order of `count` items in one turn: a row of a Williams design.
+
+    Over a full cycle (`count` turns, or twice that for an odd count) each item is in each place,
+    and follows each other item, equally often. For two items it is AB, BA, AB, ...
+    """
+    first = [(step + 1) // 2 if step % 2 else (count - step // 2) % count for step in range(count)]
+    shift, mirrored = divmod(turn, 2) if count % 2 else (turn, 0)
+    row = [(item + shift) % count for item in first]
+    return row[::-1] if mirrored else row
 
 
 def _free_mib() -> float:

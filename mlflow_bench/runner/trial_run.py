@@ -66,7 +66,8 @@ class TrialRun:
             variants=[each.name for each in among],
         )
         if common.node_rank == 0:
-            context.journal.append(TrialStart(variant.id, round, socket.gethostname(), time.time(), trial=number))
+            start = TrialStart(variant.id, round, socket.gethostname(), time.time(), profiled, trial=number)
+            context.journal.append(start)
         self._worker = WorkerProcess(context, variant, job, context.layout.output(variant.id, round))
         obstacle = context.forker.obstacle
         context.journal.append(Facts({"start": f"spawned: {obstacle}" if obstacle else "forked"}, trial=number))

@@ -16,7 +16,7 @@ from mlflow.projects.backend.local import LocalBackend
 
 from mlflow_bench.errors import Refusal
 from mlflow_bench.home import home
-from mlflow_bench.results.files import write_text
+from mlflow_bench.results.layout import write_text
 
 NAME = "bench-slurm"
 # MLflow adds its own options to the user's backend config.

@@ -17,7 +17,15 @@ _NOTE = "mlflow.note.content"
 _NOTE_DIGEST = "bench.note_digest"
 _ENTRY_POINT = "mlflow.project.entryPoint"
 _OWN_FOLDER = "mlflow-bench"
-_MAY_GO_STALE = ("bench.reason", "bench.warnings", "bench.verdict", "bench.gate")
+_MAY_GO_STALE = (
+    "bench.reason",
+    "bench.warnings",
+    "bench.verdict",
+    "bench.gate",
+    "bench.best",
+    "bench.best.tied",
+    records.MARKS_TAG,
+)
 
 
 class ParentRun:
@@ -144,7 +152,7 @@ class ParentRun:
 
 
 def stale_tags(stored: dict[str, str], new: dict[str, str]) -> list[str]:
-    """Those that an interrupted benchmark left, and its resumption has no use for."""
+    """Those that an earlier ending of the benchmark left, and its resumption has no use for."""
     return [name for name in _MAY_GO_STALE if name in stored and name not in new]
 
 

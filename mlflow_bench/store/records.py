@@ -6,9 +6,10 @@ from statistics import fmean
 
 from mlflow_bench.record.metrics import split_statistic
 from mlflow_bench.record.params import FILE_FACT, spell
-from mlflow_bench.report import document, figures, markdown
-from mlflow_bench.report.ranking import case_winners, leads
+from mlflow_bench.report import document, markdown, words
+from mlflow_bench.report.ranking import Row, rows_of
 from mlflow_bench.results.model import GateCheck, Result, Round, VariantResult
+from mlflow_bench.results.soundness import unequal_work, work_unit
 from mlflow_bench.store.defaults import TAGGED_PACKAGES
 
 Point = tuple[str, float, int, int]
@@ -18,6 +19,8 @@ GATE_TAG = "bench.gate"
 # With a dot, which the facts that a workload describes cannot have.
 PLACE_TAG, MARKS_TAG = "bench.rank.place", "bench.rank.marks"
 IGNORED_TAG, BETTER_TAG = "bench.fingerprint.ignores", "bench.metrics.better"
+HEADLINE_TAG, STAGES_TAG, SAMPLES_TAG = "bench.metrics.headline", "bench.metrics.stages", "bench.metrics.samples"
+VARIED_TAG, SEARCHED_TAG, DOUBT_TAG = "bench.params.varied", "bench.params.searched", "bench.figures.doubt"
 _WORST_GATE_FIRST = ("tripped", "unjudged", "inconclusive", "passed")
 _MOST_HEADLINES = 12
 # The artifact folder with the benchmark's files, where they are not at the top.
@@ -31,23 +34,22 @@ def milliseconds(seconds: float | None) -> int | None:
 
 def parent_tags(result: Result) -> dict[str, str]:
     tags = _common_tags(result) | {"bench.role": "benchmark", "bench.status": result.status}
-    if warnings := result.all_warnings():
+    if warnings := words.warnings(result):
         tags["bench.warnings"] = "\n".join(warnings)
     if result.conclusions:
         tags["bench.verdict"] = _one_verdict({each.overall for each in result.conclusions})
     if result.gates:
         tags[GATE_TAG] = min((each.outcome for each in result.gates), key=_WORST_GATE_FIRST.index)
-    if best := _best(result):
-        tags["bench.best"] = best.title
-        if tied := sum(bool(each.tied) for each in result.ranking):
+    if best := [row.variant for row in _rows(result) if row.is_best]:
+        titles = (each.title + (" (output differs)" if result.differs_in_output(each) else "") for each in best)
+        tags["bench.best"] = "; ".join(titles)
+        if result.best and (tied := sum(bool(each.tied) for each in result.ranking)):
             tags["bench.best.tied"] = str(tied)
-    elif result.status != "interrupted" and (winners := case_winners(result)):
-        tags["bench.best"] = "; ".join(variant.title for variant in winners)
     return _cut(tags | {"mlflow.note.content": markdown.render(document.description(result))})
 
 
 def parent_points(result: Result) -> Iterator[Point]:
-    best = _best(result)
+    best = None if result.status == "interrupted" else result.best
     for name in headlines(result):
         if best and name in best.metrics:
             yield f"best/{name}", best.metrics[name], last_time_ms(result), 0
@@ -60,9 +62,9 @@ def headlines(result: Result) -> list[str]:
     return [name for name in dict.fromkeys(first) if name in measured][:_MOST_HEADLINES]
 
 
-def _best(result: Result) -> VariantResult | None:
-    """Not before all have had their turn, nor where each case has its own."""
-    return None if result.status == "interrupted" or case_winners(result) else result.best
+def _rows(result: Result) -> list[Row]:
+    """The ranked rows, but not before all have had their turn."""
+    return [] if result.excerpt or result.status == "interrupted" else [row for row in rows_of(result) if row.ranked]
 
 
 def _one_verdict(verdicts: set[str]) -> str:
@@ -79,7 +81,16 @@ def opening_tags(result: Result, variant: VariantResult | None = None) -> dict[s
     return _cut(_common_tags(result) | {f"bench.{name}": value for name, value in own.items() if value})
 
 
-def variant_tags(result: Result, variant: VariantResult) -> dict[str, str]:
+def variant_tags(result: Result) -> list[dict[str, str]]:
+    """For each variant, in the result's order."""
+    rows, ranks = _rows(result), {}
+    for row in rows if len(rows) > 1 else ():
+        # With leading zeros, as MLflow sorts a tag as text.
+        ranks[id(row.variant)] = {PLACE_TAG: str(row.place).zfill(len(str(len(rows)))), MARKS_TAG: row.marks}
+    return [_tags_of(result, each, ranks.get(id(each), {})) for each in result.variants]
+
+
+def _tags_of(result: Result, variant: VariantResult, rank: dict[str, str]) -> dict[str, str]:
     conclusions = [c for c in result.conclusions if (c.case_label, c.candidate) == (variant.case_label, variant.name)]
     own = (
         variant.provenance
@@ -99,26 +110,25 @@ def variant_tags(result: Result, variant: VariantResult) -> dict[str, str]:
     commit = (
         {"mlflow.source.git.commit": variant.provenance["git_commit"]} if "git_commit" in variant.provenance else {}
     )
-    tags = {f"bench.{name}": value for name, value in own.items() if value}
-    return _cut(_common_tags(result) | tags | commit | _rank_tags(result, variant) | _leaderboard_tags(variant))
+    tags = {f"bench.{name}": value for name, value in own.items()} | rank | _reading_tags(variant)
+    return _cut(_common_tags(result) | {name: value for name, value in tags.items() if value} | commit)
 
 
-def _rank_tags(result: Result, variant: VariantResult) -> dict[str, str]:
-    count = 0 if result.excerpt or result.status == "interrupted" else len(result.ranking)
-    for place, row in enumerate(result.ranking if count > 1 else (), 1):
-        if (row.case_label, row.name) == (variant.case_label, variant.name):
-            marks = [leads(result)[place - 1], "Pareto" * (row.pareto and count > 2)]
-            text = ", ".join(filter(None, marks)) if row.fits else "does not fit"
-            # With leading zeros, as MLflow sorts a tag as text.
-            return {PLACE_TAG: str(place).zfill(len(str(count)))} | ({MARKS_TAG: text} if text else {})
-    return {}
-
-
-def _leaderboard_tags(variant: VariantResult) -> dict[str, str]:
-    """What a search of the runs cannot tell from params and metrics."""
-    ignored = [name for name in variant.params if variant.identity and f"params.{name}" not in variant.identity]
-    better = [f"{name}={each.better}" for name, each in variant.declared.items() if each.better]
-    return {tag: ",".join(words) for tag, words in ((IGNORED_TAG, ignored), (BETTER_TAG, better)) if words}
+def _reading_tags(variant: VariantResult) -> dict[str, str]:
+    """What history and the leaderboard cannot tell from a run's params and metrics."""
+    distributions = [name for name in variant.metrics if f"{name}_p99" in variant.metrics]
+    declared = variant.declared.items()
+    listed = {
+        IGNORED_TAG: [name for name in variant.params if variant.identity and f"params.{name}" not in variant.identity],
+        BETTER_TAG: [f"{name}={each.better}" for name, each in declared if each.better],
+        HEADLINE_TAG: [f"{name}={spell(each.headline)}" for name, each in declared if each.headline is not None],
+        SAMPLES_TAG: [f"{name}={variant.fewest_samples(name) or 0}" for name in distributions or ["step_ms"]],
+        STAGES_TAG: variant.stages,
+        VARIED_TAG: list(variant.values),
+        SEARCHED_TAG: [variant.searched or ""],
+        DOUBT_TAG: variant.doubts[:1],
+    }
+    return {tag: ",".join(entries) for tag, entries in listed.items()}
 
 
 def tripped(gates: Sequence[GateCheck], variant: VariantResult) -> bool:
@@ -145,7 +155,7 @@ def summary_points(result: Result, variant: VariantResult) -> Iterator[Point]:
     yield from ((name, value, ended, 0) for name, value in variant.metrics.items())
     pair = (variant.case_label, variant.name)
     own = [c for c in result.comparisons if (c.case_label, c.candidate) == pair and c.method != "history"]
-    for each in figures.headlines(own) if result.status != "interrupted" else ():
+    for each in document.headlines(own) if result.status != "interrupted" else ():
         if each.ratio is not None:
             yield f"ratio/{each.metric}", each.ratio, ended, 0
             for end, value in zip(("low", "high"), each.ci or (), strict=False):
@@ -176,15 +186,14 @@ def round_points(result: Result, variant: VariantResult, trial: Round) -> Iterat
 
 
 def _running_mean(result: Result, variant: VariantResult, trial: Round) -> Iterator[tuple[str, float]]:
-    """The speed up to this round: per step, or per token where the variants' steps cannot be compared."""
-    others = (each for each in result.variants if each.case_label == variant.case_label)
-    tokens = {each.metrics.get("tokens") for each in others if each.metrics}
-    per_token = (len(tokens) > 1 and all(tokens)) or not variant.meanings["step_ms"].headline
-    name = "tokens_per_s" if per_token else "step_ms"
+    """The speed up to this round: per step, or per unit of work where the variants' steps cannot be compared."""
+    others = [each for each in result.variants if each.case_label == variant.case_label and each.metrics]
+    unit = work_unit(variant) if variant.meanings.is_under_load else unequal_work(*others)
+    name = f"{unit}_per_s" if unit else "step_ms"
     values, times = variant.by_round(name), variant.by_round("step_ms")
     so_far = [number for number in values if number <= trial.round and times.get(number)]
     if trial.whole and trial.round in so_far:
-        yield name, fmean([values[n] for n in so_far], [times[n] for n in so_far] if per_token else None)
+        yield name, fmean([values[n] for n in so_far], [times[n] for n in so_far] if unit else None)
 
 
 def _names(variant: VariantResult) -> dict[str, str]:

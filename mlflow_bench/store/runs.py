@@ -69,7 +69,7 @@ class BenchmarkRuns:
     def send_rounds(self, result: Result) -> None:
         """The series of whole rounds. MLflow cannot take a point back, and `resume` repeats any other round."""
         result = self.with_runs(result)
-        for variant in result.variants:
+        for variant in () if _may_step_back(result) else result.variants:
             run_id = str(variant.run_id)
             new = [each for each in variant.rounds if each.whole and (run_id, each.round) not in self._sent_rounds]
             self._batches.points(run_id, chain.from_iterable(records.round_points(result, variant, r) for r in new))
@@ -80,8 +80,8 @@ class BenchmarkRuns:
         self.send_rounds(result)
         ended = records.last_time_ms(result)
         with self._store.reaching("log the results"):
-            for variant in result.variants:
-                self._fill(result, variant)
+            for variant, tags in zip(result.variants, records.variant_tags(result), strict=True):
+                self._fill(result, variant, tags)
                 self._client.set_terminated(variant.run_id, records.RUN_STATUS[variant.status], ended)
             self.parent.describe(result)
             self.parent.set_status(records.RUN_STATUS[result.status], ended)
@@ -109,9 +109,9 @@ class BenchmarkRuns:
                 )
                 self._children[_key(variant)] = run.info.run_id
 
-    def _fill(self, result: Result, variant: VariantResult) -> None:
+    def _fill(self, result: Result, variant: VariantResult, tags: dict[str, str]) -> None:
         run_id = str(variant.run_id)
-        stored, tags = self._client.get_run(run_id).data, records.variant_tags(result, variant)
+        stored = self._client.get_run(run_id).data
         # What is known at an interruption is kept apart from what a resume makes of it, by a number.
         interruptions, now = stored.tags.get(_INTERRUPTIONS, "").split(), str(records.last_time_ms(result))
         number = interruptions.index(now) if now in interruptions else len(interruptions)
@@ -121,7 +121,7 @@ class BenchmarkRuns:
         for name in stale_tags(stored.tags, tags):
             self._client.delete_tag(run_id, name)
         # A param cannot be changed, so it waits until what took effect is known.
-        if variant.status != "interrupted" or variant.fingerprint:
+        if variant.status != "interrupted" or (variant.fingerprint and not _may_step_back(result)):
             self._batches.params(run_id, {k: v for k, v in records.params(variant).items() if k not in stored.params})
         self._batches.points(run_id, ((k, v, at, number) for k, v, at, _ in records.summary_points(result, variant)))
         for cut in (each for each in variant.rounds if not each.whole):
@@ -159,6 +159,11 @@ class BenchmarkRuns:
         if rows and name not in {each.path for each in self._client.list_artifacts(run_id)}:
             columns = dict.fromkeys(column for row in rows for column in row)
             self._client.log_table(run_id, {column: [row.get(column) for row in rows] for column in columns}, name)
+
+
+def _may_step_back(result: Result) -> bool:
+    """Until it ends, a search may void its rounds and take a smaller value."""
+    return bool(result.settings.largest) and result.status == "interrupted"
 
 
 def _size_kib(path: Path) -> float:

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from mlflow_bench.results.files import write_text
-from mlflow_bench.results.layout import Layout
+from mlflow_bench.report import document, output
+from mlflow_bench.results.layout import Layout, write_text
 from mlflow_bench.results.model import Result
 from mlflow_bench.store import links, views
 from mlflow_bench.store.connection import Store, connect
@@ -67,8 +67,8 @@ class Upload:
 
 def _write_files(result: Result, layout: Layout) -> None:
     write_text(layout.result, result.to_json())
-    from mlflow_bench.report import html, plots
+    output.write(document.of_result(result), layout.report)
+    from mlflow_bench.report import plots
 
-    write_text(layout.report, html.render_report(result))
     if scaling := plots.scaling(result):
         plots.save(scaling, layout.scaling)

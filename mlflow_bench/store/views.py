@@ -59,15 +59,13 @@ def _untouched_since(view: str) -> int | None:
 
 def _view(result: Result) -> str:
     variants = result.variants
-    tags = [records.variant_tags(result, each) for each in variants[:200]]
+    tags = records.variant_tags(result)
     metrics = records.headlines(result)
     if len(variants) == 2:
         logged = {point[0] for each in variants for point in records.summary_points(result, each)}
         metrics = [key for name in metrics[:3] for key in (name, f"ratio/{name}") if key in logged]
     # Where the variants have names of their own, those tell them apart.
-    varied = dict.fromkeys(
-        name for each in variants for name in each.params if name in each.case or f"{name}=" in each.name
-    )
+    varied = dict.fromkeys(name for each in variants for name in (*each.case, *each.values, each.searched) if name)
     params = [name for name in varied if len({spell(each.params.get(name)) for each in variants}) > 1]
     told = [records.GATE_TAG, "bench.verdict" if len(variants) == 2 else records.MARKS_TAG]
     groups = {

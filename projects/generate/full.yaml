@@ -17,7 +17,6 @@ top_p: 0.9
 seed: 42
 steps: 5
 warmup: 2
-rounds: 4
 variants:
   transformers:
   trtllm:

@@ -5,7 +5,6 @@ batch_size: 8
 seq_len: 1024
 warmup: 5
 steps: 95
-rounds: 4
 dataset: emozilla/pg19-test
 split: test
 lora_layers: 0

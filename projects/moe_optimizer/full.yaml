@@ -11,4 +11,3 @@ rank: 8
 dtype: bfloat16
 steps: 5
 warmup: 2
-rounds: 4

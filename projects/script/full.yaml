@@ -2,4 +2,3 @@
 workload: script
 warmup: 10
 steps: 50
-rounds: 8

@@ -11,7 +11,6 @@ prompt_tokens: 512-1024
 new_tokens: 256
 slo: ttft_ms<=500,tpot_ms<=25
 steps: 4
-rounds: 3
 matrix:
   concurrency: [1, 16, 64]
 variants:

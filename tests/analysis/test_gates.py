@@ -6,7 +6,6 @@ import pytest
 
 from mlflow_bench import Refusal
 from mlflow_bench.analysis.history import against_past
-from mlflow_bench.analysis.verdicts import judge
 from mlflow_bench.commands.compare import compare
 from mlflow_bench.commands.sources import load_path
 from mlflow_bench.limits import Budget, parse_gate, parse_within
@@ -16,13 +15,15 @@ from mlflow_bench.report import document, terminal
 from mlflow_bench.results.model import PastRun, Round
 from mlflow_bench.results.summary import summarize, summarize_steps
 from tests.support.bench import TOY
-from tests.support.results import STORED, result, timed, variant
+from tests.support.results import STORED, judge, result, timed, variant
 
 STEADY = [100, 101, 99, 100]
 
 
 def gated(gate, *variants, **settings):
-    return judge(result(*variants, settings={"gate": gate, **settings}), parse_gate(gate).thresholds)
+    return judge(
+        result(*variants, settings={"gate": gate, **settings}),
+    )
 
 
 def outcomes(judged):
@@ -167,6 +168,6 @@ def test_values_of_zero_are_judged_by_their_difference(before, after, verdict, o
         [outcome],
     )
     assert "difference" in terminal.render(document.summary(judged))
-    fields = {"run_id": "", "workload": "w", "started_at": 0, "variant": "b", "fingerprint": "f"}
+    fields = {"run_id": "", "workload": "w", "started_at": 0, "name": "b", "fingerprint": "f"}
     past = [PastRun(benchmark=str(n), **fields, metrics={"stall_ms": v}) for n, v in enumerate(before)]
     assert against_past(variant("b", stall_ms=after), past, "stall_ms", 0.02, 10).verdict == verdict

@@ -2,12 +2,10 @@
 
 import pytest
 
-from mlflow_bench.analysis.verdicts import judge
-from mlflow_bench.limits import parse_gate
-from mlflow_bench.report import figures
+from mlflow_bench.report import words
 from mlflow_bench.report.ranking import Sweep
 from mlflow_bench.workloads.generate.quality import METRICS
-from tests.support.results import result, variant
+from tests.support.results import judge, result, variant
 
 
 def scored(name, step_ms, digest="same", rounds=3, **quality):
@@ -17,7 +15,7 @@ def scored(name, step_ms, digest="same", rounds=3, **quality):
 
 
 def judged(*variants, **settings):
-    return judge(result(*variants, settings=settings), parse_gate(settings.get("gate")).thresholds)
+    return judge(result(*variants, settings=settings))
 
 
 BASELINE = scored("a", 10, perplexity=20, kl_divergence=0, top1_agreement_percent=100)
@@ -48,7 +46,7 @@ def test_gates_need_only_one_round():
     outcomes = {name: [each.outcome for each in found.gates if each.candidate == name] for name in "abcd"}
     assert outcomes == {"a": ["passed"], "b": ["passed"] * 2, "c": ["tripped"] * 2, "d": ["unjudged"] * 2}
     assert "The quality of d was not measured." in found.conclusions[-1].text
-    assert {figures.interval(each) for each in found.comparisons if each.metric == "perplexity"} == {"measured once"}
+    assert {words.interval(each) for each in found.comparisons if each.metric == "perplexity"} == {"measured once"}
 
 
 def test_a_percentage_of_no_divergence_cannot_be_judged():

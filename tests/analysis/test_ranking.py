@@ -3,21 +3,20 @@
 import random
 from itertools import product
 
-import numpy as np
 import pytest
-from scipy import stats
 
 import mlflow_bench
-from mlflow_bench.analysis.ranking import rank
-from mlflow_bench.analysis.verdicts import judge
-from mlflow_bench.limits import parse_within
 from tests.support.bench import TOY
-from tests.support.results import result, variant
+from tests.support.results import judge, result, variant
 
 
 def config(name, step_ms, mib, fields=None, **more):
     steady = {"step_ms": step_ms, "peak_memory_mib": mib, **more}
     return variant(name, fields, **{key: [value * f for f in (1, 1.001, 0.999, 1)] for key, value in steady.items()})
+
+
+def rank(variants, margin, rank_by=None, within=None):
+    return judge(result(*variants, margin=margin, settings={"rank_by": rank_by, "within": within}))
 
 
 def names(rows, mark=None):
@@ -29,7 +28,7 @@ def test_the_order_and_the_front_equal_a_search_over_all_pairs():
     for _ in range(100):
         points = dict(zip("abcdefgh", chance.sample(list(product([1, 2, 4, 8], [10, 20, 40])), 8), strict=True))
         limit = chance.choice([15, 25, 45])
-        rows = rank([config(n, *p) for n, p in points.items()], 0.02, None, parse_within(f"peak_memory_mib<={limit}"))
+        rows = rank([config(n, *p) for n, p in points.items()], 0.02, None, f"peak_memory_mib<={limit}")
         fit = {name: point for name, point in points.items() if point[1] <= limit}
         front = {n for n, p in fit.items() if not any(q != p and q[0] <= p[0] and q[1] <= p[1] for q in fit.values())}
         assert names(rows.ranking) == "".join(sorted(points, key=lambda name: (name not in fit, points[name][0])))
@@ -83,23 +82,6 @@ def test_a_price_gives_the_cost_of_a_million_tokens():
     judged = judge(result(*sides, settings={"price_per_hour": 3.6, "rank_by": "cost_per_million_tokens"}), {})
     assert [row.value for row in judged.ranking] == pytest.approx([1, 2, None])
     assert "no tokens were logged" in judged.variants[2].warnings[0]
-
-
-@pytest.mark.parametrize("interleaved", [True, False])
-def test_equal_rows_are_told_from_the_best_in_one_sweep_of_twenty_at_most(interleaved):
-    """SciPy gives the rule's rate over many sweeps, and the ranking must decide as that rule does."""
-    logs = np.random.default_rng(0).normal(0, 0.05, (20_000, 7, 6))
-    ours, theirs = (logs[:, side] for side in np.triu_indices(7, 1))
-    tests = (
-        stats.ttest_rel(ours, theirs, axis=2) if interleaved else stats.ttest_ind(ours, theirs, axis=2, equal_var=False)
-    )
-    alarms = tests.pvalue.min(axis=1) <= 0.05 / 21
-    assert 0.02 < alarms.mean() <= 0.05
-    for sweep in [*range(100), *np.flatnonzero(alarms)[:50]]:
-        times = np.exp([*logs[sweep], logs[sweep, 0] + 1]).tolist()
-        sides = [variant(str(n), {"case_label": str(n * (not interleaved))}, step_ms=t) for n, t in enumerate(times)]
-        _, *equal, slow = rank(sides, 0).ranking
-        assert (all(row.tied for row in equal), slow.tied) == (not alarms[sweep], False)
 
 
 def test_a_toy_of_known_speed_and_memory_is_ranked_exactly(inside):

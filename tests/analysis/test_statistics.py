@@ -5,11 +5,9 @@ import pytest
 from scipy import signal, stats
 
 from mlflow_bench.analysis import intervals
-from mlflow_bench.analysis.change_points import change_points
-from mlflow_bench.analysis.comparisons import compare_variants, verdict
-from mlflow_bench.analysis.gate import check_gates
+from mlflow_bench.analysis.compare import verdict
+from mlflow_bench.analysis.history import change_points
 from mlflow_bench.results.summary import percentile
-from tests.support.results import variant
 
 TRIES = 2000
 # 5% of 2,000 tries has a standard deviation of 0.5%.
@@ -64,25 +62,9 @@ def test_the_prediction_interval_holds_its_rate_under_drift(earlier):
     assert alarms(intervals.against_history(row[:-1], row[-1]) for row in means) == ONE_IN_TWENTY
 
 
-def test_a_gate_on_many_metrics_trips_no_more_often_than_one_on_a_single_metric():
-    names = [f"stage{number}_ms" for number in range(8)]
-    tripped = []
-    for sides in round_means(np.random.default_rng(3), 600, 2, 8, 6):
-        a, b = (variant("v", **dict(zip(names, side.tolist(), strict=True))) for side in sides)
-        checks = check_gates(compare_variants(a, b, 0.02), dict.fromkeys(names, 0.0))
-        tripped.append(any(each.fails for each in checks))
-    assert 0.005 < np.mean(tripped) < 0.05
-
-
 def test_holm_steps_down():
     assert intervals.holm([0.04, 0.01, 0.02]) == [True, True, True]
     assert intervals.holm([0.04, 0.01, 0.03]) == [False, True, False]
-
-
-def test_the_rounds_asked_for_settle_four_benchmarks_in_five():
-    needed = intervals.rounds_needed(intervals.Estimate(0.04, 0.06 / 2, 3), rounds=4, margin=0.02)
-    logs = np.random.default_rng(4).normal(0.04, 0.06, (TRIES, needed))
-    assert alarms(intervals.paired(np.ones(needed), np.exp(row)) for row in logs) == pytest.approx(0.8, abs=0.05)
 
 
 @pytest.mark.parametrize("length", [6, 12, 50, 300])

@@ -1,12 +1,10 @@
 import pytest
 
 from mlflow_bench import Metric, Refusal
-from mlflow_bench.analysis.across import compare_results
-from mlflow_bench.analysis.settling import still_warming
-from mlflow_bench.analysis.verdicts import judge
+from mlflow_bench.commands.compare import compare
 from mlflow_bench.report.document import Line, comparison_blocks
 from mlflow_bench.results.model import Output, Round
-from tests.support.results import result, timed, variant
+from tests.support.results import judge, result, timed, variant
 
 STEADY = [100, 101, 99, 100]
 
@@ -37,7 +35,6 @@ def test_verdicts(metric, factors, expected):
     ).comparisons
     assert found.verdict == expected
     assert found.ratio == pytest.approx((factors[0] * factors[-1]) ** 0.5)
-    assert (found.rounds_needed is not None) == (expected == "inconclusive")
 
 
 def test_one_sentence_covers_time_memory_and_energy():
@@ -59,7 +56,8 @@ def test_only_like_sources_are_compared():
     values = {"peak_memory_mib": STEADY, "peak_rss_mib": STEADY, "energy_j_per_step": STEADY}
     a = variant("a", {"memory_source": "mlx allocator", "energy_source": "rapl"}, **values)
     judged = judge(result(a, variant("b", {"energy_source": "nvml"}, **values)), {"peak_memory_mib": 0.02})
-    assert list(by_metric(judged)) == ["peak_rss_mib"]
+    assert [each.metric for each in judged.comparisons if each.ratio] == ["peak_rss_mib"]
+    assert "unlike sources (mlx allocator and rss)" in by_metric(judged)["peak_memory_mib"].note
     assert "peak_rss_mib" in judged.conclusions[0].text
     assert [(each.outcome, each.fails) for each in judged.gates] == [("unjudged", True)]
 
@@ -113,12 +111,12 @@ def test_tokens_give_their_first_difference():
 def test_step_times_that_still_fall_in_every_round_are_a_warning(second, warned):
     series = ([15, 13, 11, 10, 10, 10], second)
     rounds = [Round(round=n, status="finished", steps={"time_ms": times}) for n, times in enumerate(series)]
-    assert bool(still_warming(variant("a", {"rounds": rounds}, step_ms=[1]))) == warned
+    assert bool(judge(result(variant("a", {"rounds": rounds}, step_ms=[1]))).variants[0].warnings) == warned
 
 
 def compared(first, second, **thresholds):
-    results = {"A": first, "B": second.model_copy(update={"id": "two"})}
-    return compare_results(results, {}, margin=0.02, thresholds=thresholds)
+    gate = ",".join(f"{name}:{100 * share}%" for name, share in thresholds.items())
+    return compare([first, second.model_copy(update={"id": "two"})], gate=gate)
 
 
 def test_separate_benchmarks_are_matched_by_case_and_name_and_say_what_differs():
@@ -133,7 +131,7 @@ def test_separate_benchmarks_are_matched_by_case_and_name_and_say_what_differs()
     ]
     assert [(d.what, d.baseline_value, d.candidate_value) for d in found.differences] == [("package torch", "1", "2")]
     assert sorted(each.outcome for each in found.gates) == ["passed", "tripped", "unjudged"]
-    assert "A: x (size=1) has no match in B" in found.warnings
+    assert "A: x (size=1): has no match in B" in found.warnings
     assert all(words in found.warnings[-1] for words in ("drift", "git_ref", "--gate-history"))
 
 
@@ -144,7 +142,10 @@ def test_runs_that_are_not_comparable_are_named_so_and_fail_a_gate():
     )
     assert "not comparable: seq_len is 128 and 64" in found.warnings[0]
     assert [(each.outcome, each.fails) for each in found.gates] == [("unjudged", True)]
-    assert (by_metric(found)["forward_ms"].ratio, by_metric(found)["forward_ms"].note) == (None, "missing in B: x")
+    assert (by_metric(found)["forward_ms"].ratio, by_metric(found)["forward_ms"].note) == (
+        None,
+        "B: x: forward_ms was not measured",
+    )
 
 
 def test_results_with_nothing_in_common_are_refused():
@@ -174,7 +175,7 @@ def test_compare_repeats_the_warnings_of_its_runs():
         "A": result(variant("a", step_ms=STEADY)),
         "B": result(variant("a", {"warnings": ["busy"]}, step_ms=STEADY), id="two"),
     }
-    [repeated] = [each for each in compare_results(sides, {}, margin=0.02, thresholds={}).warnings if "busy" in each]
+    [repeated] = [each for each in compare(list(sides.values())).warnings if "busy" in each]
     assert repeated.startswith("B: ")
 
 
@@ -199,7 +200,7 @@ def test_less_memory_is_better_only_if_a_slowdown_is_ruled_out(metric, factors, 
     a = variant("a", **{metric: STEADY}, peak_memory_mib=STEADY, tokens=[10] * 4)
     b = variant("b", **{metric: scaled(*factors)}, peak_memory_mib=scaled(0.97), tokens=[tokens] * 4)
     [conclusion] = judge(result(a, b), {}).conclusions
-    assert (conclusion.overall, "slower" in conclusion.text) == (expected, expected == "inconclusive")
+    assert conclusion.overall == expected
 
 
 @pytest.mark.parametrize(
@@ -231,7 +232,7 @@ def test_a_median_that_alone_is_conclusive_is_said_with_the_slow_steps():
 def test_an_agreement_says_what_was_checked_and_no_more():
     trial = Round(round=0, status="finished", outputs={"loss": Output(rows=[[2, 1]], tolerance=1e-3)})
     sides = [variant(name, {"rounds": [trial]}, step_ms=[1]) for name in ("full", "lora")]
-    assert judge(result(*sides), {}).conclusions[0].text.endswith("). Checked: loss is identical over 2 steps.")
+    assert judge(result(*sides), {}).conclusions[0].text.endswith(". Checked: loss is identical over 2 steps.")
     trial = Round(round=0, status="finished", outputs={"ids": Output(rows=[[2, 1]])})
     sides = [variant(name, {"rounds": [trial]}, step_ms=[1]) for name in ("eager", "compiled")]
     text = judge(result(*sides), {}).conclusions[0].text
@@ -239,5 +240,6 @@ def test_an_agreement_says_what_was_checked_and_no_more():
 
 
 def test_a_sentence_names_only_what_differs():
-    sides = [variant(f"attention=eager, checkpointing={value}", step_ms=STEADY) for value in ("false", "true")]
+    points = [{"attention": "eager", "checkpointing": value} for value in (False, True)]
+    sides = [variant(str(point), {"values": point}, step_ms=STEADY) for point in points]
     assert judge(result(*sides), {}).conclusions[0].text == "checkpointing=true against false: same time (x1.00)."

@@ -10,7 +10,6 @@ from mlflow.entities import Metric
 
 import mlflow_bench
 from mlflow_bench import Refusal
-from mlflow_bench.analysis.verdicts import judge
 from mlflow_bench.commands.compare import compare
 from mlflow_bench.commands.history import history
 from mlflow_bench.commands.importing import import_paths
@@ -20,7 +19,7 @@ from mlflow_bench.store import connection as stores
 from mlflow_bench.store import records
 from mlflow_bench.store.upload import Upload
 from tests.support.bench import TOY
-from tests.support.results import result, variant
+from tests.support.results import judge, result, variant
 
 
 @pytest.fixture(scope="module")

@@ -18,7 +18,7 @@ from mlflow_bench.commands.history import history
 from mlflow_bench.commands.leaderboard import Filters, leaderboard
 from mlflow_bench.report import terminal
 from mlflow_bench.report.leaderboard import blocks
-from mlflow_bench.results.model import PastRun
+from mlflow_bench.results.model import PastRun, Round
 from mlflow_bench.store import records
 from tests.support.results import result, variant
 
@@ -54,7 +54,7 @@ def stored(shared_bench):
                 **{k: [v] for k, v in figures.items()},
             )
             provenance = {"cpu": "EPYC", "cpu_count": "8", "host": "box", "user": user, "git_commit": commit}
-            tags = records.variant_tags(result(one, id=f"day-{day}", provenance=provenance), one)
+            [tags] = records.variant_tags(result(one, id=f"day-{day}", provenance=provenance))
             if is_old:
                 del tags[records.IGNORED_TAG]
             run_id = client.create_run("0", 1000 * DAY_S * day, tags).info.run_id
@@ -79,7 +79,7 @@ def _in_that_store(inside, stored, monkeypatch):
 
 def figures(rank_by=None, across=(), **filters):
     boards = leaderboard("w", rank_by, Filters(**filters), across)
-    return [[entry.value(board.metric) for entry in board.entries] for board in boards]
+    return [[entry.row.value for entry in board.entries] for board in boards]
 
 
 def test_like_work_is_ranked_across_machines_commits_and_people_by_its_median():
@@ -94,9 +94,10 @@ def test_across_joins_tables_but_never_steps_of_different_size():
 
 
 def past(benchmark, name, **traits):
-    same = dict.fromkeys(("workload", "fingerprint", "case_label", "host"), "")
-    own = {"run_id": name, "variant": name, "benchmark": benchmark, "model": traits.get("model", ""), "traits": traits}
-    return PastRun(**same, **own, started_at=0, commit=None, dirty=False, metrics={"step_ms": 1})
+    own = {"run_id": name, "name": name, "benchmark": benchmark, "traits": traits, "params": traits}
+    own |= {"values": {"model": traits["model"]} if "model" in traits and name != "named" else {}}
+    rounds = [Round(round=0, status="finished")]
+    return PastRun(**own, workload="", fingerprint="", started_at=0, metrics={"step_ms": 1}, rounds=rounds)
 
 
 @pytest.mark.parametrize(
@@ -105,6 +106,7 @@ def past(benchmark, name, **traits):
         ([past("1", "a", cmd="a"), past("1", "b", cmd="b"), past("2", "c", cmd="c")], [], ["ab", "c"]),
         ([past(at, cmd, cmd=cmd) for at, cmd in ("1a", "1b", "2c", "2d", "3b", "3c", "4e")], [], ["abcdbc", "e"]),
         ([past("1", "a", model="x"), past("1", "b", model="y")], [], ["a", "b"]),
+        ([past("1", "named", model="x"), past("1", "named", model="x.gguf")], [], ["namednamed"]),
         ([past("1", "a", model_revision="x"), past("2", "b", model_revision="y")], [], ["a", "b"]),
         ([past("1", "a", steps="3", data_digest="x"), past("2", "b", steps="9", data_digest="y")], [], ["ab"]),
         ([past("1", "a", data_digest="x"), past("2", "b", data_digest="y")], ["dtype"], ["a", "b"]),
@@ -115,7 +117,7 @@ def past(benchmark, name, **traits):
     ],
 )
 def test_what_is_like_work(runs, across, expected):
-    assert ["".join(run.variant for run in group) for group in like_work(runs, across)] == expected
+    assert ["".join(run.name for run in group) for group in like_work(runs, across)] == expected
 
 
 def test_the_cases_of_one_benchmark_are_in_order_whatever_order_the_store_gives():
@@ -123,20 +125,22 @@ def test_the_cases_of_one_benchmark_are_in_order_whatever_order_the_store_gives(
         past("1", "a", size=size).model_copy(update={"case_label": f"size={size}", "fingerprint": size})
         for size in ("16", "1", "8")
     ]
-    assert [each.work["size"] for each in boards(like_work(runs), "step_ms", lower_is_better=True)] == ["1", "8", "16"]
+    assert [each.work["size"] for each in boards(like_work(runs), "step_ms")] == ["1", "8", "16"]
     assert [each.runs[0].fingerprint for each in series_of(runs, "step_ms", 0.02)] == ["1", "8", "16"]
 
 
 @pytest.mark.parametrize(("machine", "runs_in_rows"), [("H100", [2]), ("", [1, 1])])
 def test_runs_share_a_row_only_if_their_machine_is_known(machine, runs_in_rows):
-    runs = [past(benchmark, "a").model_copy(update={"machine": machine}) for benchmark in "12"]
-    [board] = boards(like_work(runs), "step_ms", lower_is_better=True)
+    runs = [
+        past(benchmark, "a").model_copy(update={"provenance": {"accelerators_used": machine}}) for benchmark in "12"
+    ]
+    [board] = boards(like_work(runs), "step_ms")
     assert [len(each.runs) for each in board.entries] == runs_in_rows
 
 
 def test_tables_that_differ_only_in_their_data_say_so():
     runs = [past("1", "a", data_digest="sha256:1111"), past("2", "b", data_digest="sha256:2222")]
-    text = terminal.render(blocks(boards(like_work(runs), "step_ms", lower_is_better=True)))
+    text = terminal.render(blocks(boards(like_work(runs), "step_ms")))
     assert all(each in text for each in ("data_digest=1111", "data_digest=2222", "--across data_digest"))
 
 
@@ -150,7 +154,7 @@ def test_tables_that_differ_only_in_their_data_say_so():
         ({"variant": "attention=eager"}, [[105]]),
         ({"where": ["batch=8.0", "attention = Eager"]}, [[400]]),
         ({"since": datetime.fromtimestamp(6.5 * DAY_S)}, [[9000]]),
-        ({"within": "peak_memory_mib<=600"}, [[300, 210, 105]]),
+        ({"within": "peak_memory_mib<=600"}, [[300, 105]]),
         ({"within": "peak_memory_mib<=410"}, [[105]]),
     ],
 )

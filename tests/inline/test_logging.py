@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 
 import mlflow_bench
-from mlflow_bench.report.html import render_report
 from mlflow_bench.results.importers import read_result
 from mlflow_bench.store.reading import fetch_result
+from tests.support.results import render_report
 from tests.support.scripts import local_results, python
 
 SCRIPT = """

@@ -9,10 +9,10 @@ import pytest
 from mlflow_bench import Refusal
 from mlflow_bench.plan.model import Parameter
 from mlflow_bench.plan.options import RawValue, coerce, parse_arguments
-from mlflow_bench.plan.order import balanced
 from mlflow_bench.plan.planner import make_plan, plan_from_arguments
 from mlflow_bench.plan.request import Request
 from mlflow_bench.record.params import spell
+from mlflow_bench.runner.rounds import balanced
 from tests.support.bench import TOY
 
 SUITE = f"""workload: {TOY}

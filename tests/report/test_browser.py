@@ -4,10 +4,9 @@ import pytest
 
 from mlflow_bench.commands.importing import import_paths
 from mlflow_bench.commands.sources import load_path
-from mlflow_bench.report.html import render_report
 from tests.support.bench import TOY
 from tests.support.browser import browser_page, open_report
-from tests.support.results import STORED
+from tests.support.results import STORED, render_report
 from tests.support.server import Server
 
 NAMES = ["<script>alert(1)</script>", "=1+1", "_[red]$x^$*b*"]

@@ -3,19 +3,13 @@
 import random
 from html.parser import HTMLParser
 
-import matplotlib
 import pytest
 
-from mlflow_bench.analysis.verdicts import judge
 from mlflow_bench.commands.sources import load_path
-from mlflow_bench.record.events import as_record, encode
 from mlflow_bench.report import document, markdown, plots, terminal
-from mlflow_bench.report.html import render_report
-from mlflow_bench.report.interim import case_lines
 from mlflow_bench.report.ranking import Sweep
 from mlflow_bench.results.model import Largest
-from tests.results.test_replay import header, trial
-from tests.support.results import STORED, result, variant
+from tests.support.results import STORED, judge, render_report, result, variant
 
 FACTS = {"host": "node7", "cpu": "Zen", "cpu_count": "8", "git_commit": "0123456789abcdef"}
 
@@ -32,6 +26,7 @@ def sweep(sizes, gates=None, attentions=("eager", "sdpa"), **settings):
                 fields = {
                     "case": {"batch_size": size},
                     "case_label": f"batch_size={size}",
+                    "values": params,
                     "params": params | {"model": "org/tiny", "batch_size": size},
                     "warnings": [f"other programs took {chance.randrange(20, 90)}% of the CPUs"],
                 }
@@ -69,11 +64,15 @@ class Unfolded(HTMLParser):
 def test_a_sweep_fits_one_screen_of_a_terminal_and_names_the_winner(sizes):
     lines = terminal.render(document.summary(sweep(sizes, {"step_ms": 0.05}))).splitlines()
     assert sum(len(line.rstrip()) // 121 + 1 for line in lines) <= 40
-    assert lines[2].split()[:5] == ["#", "batch_size", "attention", "gradient_checkpointing", "tokens_per_s"]
-    assert "best" in lines[4]
+    assert lines[0].startswith("Best: ")
+    top = next(at for at, line in enumerate(lines) if line.lstrip().startswith("#"))
+    assert max(map(len, lines[top : top + 18])) <= 120
+    assert lines[top].split()[:5] == ["#", "batch_size", "attention", "gradient_checkpointing", "tokens_per_s"]
+    assert "best" in lines[top + 2]
     text = "\n".join(lines)
     assert "attention=sdpa, gradient_checkpointing=false (tokens_per_s" in text
-    assert all(words in text for words in ("not interleaved", "Gate FAILED", "other programs took"))
+    assert all(words in text for words in ("not interleaved", "Gate FAILED"))
+    assert text.count("other programs took") == 1
 
 
 def test_the_winner_keeps_the_limits_and_there_may_be_none():
@@ -89,7 +88,7 @@ def test_the_report_of_200_cases_opens_on_one_table_and_one_picture(monkeypatch)
     shown = Unfolded(render_report(sweep(range(1, 201), attentions=["sdpa"])))
     assert (shown.tags.count("table"), shown.tags.count("img"), shown.tags.count("tr")) == (1, 1, 21)
     assert shown.tags.count("details") < 8
-    assert all(words in shown.text for words in ("Best: ", "org/tiny", "Zen, 8 CPUs on node7", "0123456789"))
+    assert all(words in shown.text for words in ("Best: ", "org/tiny", "Zen (8 CPUs) on node7", "0123456789"))
 
 
 def test_scaling_starts_with_throughput():
@@ -122,34 +121,11 @@ def test_a_comment_on_a_large_sweep_stays_within_what_github_takes():
         assert len(markdown.render(document.pull_request(sweep(range(1, cases + 1), {"step_ms": 0.05})))) < 65_536
 
 
-@pytest.mark.parametrize("name", ["journal", "result.json"])
-def test_a_report_is_the_same_without_the_long_series_that_it_does_not_draw(tmp_path, name):
-    chance = random.Random(0)
-    events = [header(rounds=2), *(e for n in range(2) for e in trial(n, [[chance.uniform(1, 2) for _ in range(6000)]]))]
-    (tmp_path / "journal").write_bytes(b"".join(encode(as_record(each)) for each in events))
-    whole = load_path(tmp_path / "journal")
-    (tmp_path / "result.json").write_text(whole.to_json())
-    light = load_path(tmp_path / name, for_report=True)
-    assert {name for name, series in light.variants[0].rounds[0].steps.items() if series} == {"time_ms", "loss"}
-    assert light.variants[0].metrics == whole.variants[0].metrics
-    with matplotlib.rc_context({"svg.hashsalt": "fixed"}):
-        assert render_report(light) == render_report(whole)
-
-
 def test_what_largest_found_is_said():
     found = Largest(name="b", parameter="batch_size", value=24, limit="batch_size=25: out of memory")
     judged = judge(result(variant("b", step_ms=[1, 1]), largest=[found]), {})
     for text in (terminal.render(document.summary(judged)), render_report(judged)):
         assert "Largest batch_size of b: 24 (batch_size=25: out of memory)" in text
-
-
-def test_a_case_s_lines_name_only_what_differs_and_give_the_figure_that_ranks():
-    sides = [
-        variant(f"attention=eager, fused={fused}", {"case_label": "n=1"}, step_ms=[ms] * 3, load_s=[7] * 3)
-        for fused, ms in (("false", 100), ("true", 50))
-    ]
-    lines = case_lines(judge(result(*sides, settings={"rank_by": "load_s"}), {}))
-    assert lines[1] == "done  n=1, attention=eager, fused=true: step_ms 50, load_s 7; against fused=false: better"
 
 
 def test_without_tokens_the_smallest_case_is_not_the_answer():
@@ -162,22 +138,5 @@ def test_without_tokens_the_smallest_case_is_not_the_answer():
         ]
         return Sweep.of(judge(result(*variants, settings=settings), {})).answer().text
 
-    assert answer().startswith("Best of each case: experts=1, b (not clearly); experts=64, b. The cases may differ")
+    assert answer().startswith("Best of each case: experts=1, b (not clearly); experts=64, b. None is best of all")
     assert answer(rank_by="step_ms").startswith("Best: experts=1, b ")
-
-
-def test_a_small_sweep_says_why_its_ratios_are_not_its_quotients():
-    def text(times):
-        sides = variant("a", step_ms=[10, 10, 10]), variant("b", step_ms=times), variant("c", step_ms=[9, 9, 9])
-        return terminal.render(document.summary(judge(result(*sides), {})))
-
-    assert "The rounds were uneven in step_ms." in text([5, 5, 50])
-    assert "uneven" not in text([5, 5, 5])
-
-
-@pytest.mark.parametrize(("rate", "far"), [(50, True), (95, False)])
-def test_ties_that_only_few_rounds_allow_are_called_so(rate, far):
-    others = [variant(f"v{n}", tokens_per_s=[rate * 0.95, rate, rate * 1.05]) for n in range(15)]
-    text = Sweep.of(judge(result(variant("a", tokens_per_s=[105, 100, 95]), *others), {})).answer().text
-    assert "Rows 2-16 cannot be told from it." in text
-    assert ("more rounds would rule them out" in text) == far

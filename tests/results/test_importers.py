@@ -97,7 +97,7 @@ def test_compare_reads_a_script_s_file_against_ours(tmp_path):
     ours = result(variant("fused", fields, optimizer_ms=[3, 3], optimizer_ms_min=[2, 2]))
     found = {each.metric: each for each in compare([str(saved(tmp_path, MOE)), ours]).comparisons}
     assert (found["optimizer_ms_min"].ratio, found["optimizer_ms_min"].ci) == (pytest.approx(0.5), None)
-    assert found["optimizer_ms"].note == "missing in A: fused"
+    assert found["optimizer_ms"].note == "A: fused: optimizer_ms was not measured"
 
 
 def test_import_logs_each_file_once_however_it_is_saved_or_named(inside):

@@ -35,7 +35,6 @@ def header(rounds=1, nproc=1, size=1, **provenance):
         workload="w",
         settings=Settings(rounds=rounds),
         margin=0.02,
-        gates={},
         cases=[{"label": "", "values": {}, "variants": [variant]}],
         fingerprint_ignores=["python"],
         provenance={"cpu": "one", "host": "here", "git_commit": "abc"} | provenance,

@@ -63,7 +63,9 @@ def test_a_journal_gives_the_figures_and_fingerprints_that_it_gave(path):
 
 
 def test_a_workload_that_is_run_again_keeps_its_fingerprints_and_keys(bench):
-    bench.run(TOY / "workload.py", "--vary=sleep_ms=2,4", "--matrix=size=1,2", "--watts_per_core=5")
+    bench.run(
+        TOY / "workload.py", "--vary=sleep_ms=2,4", "--matrix=size=1,2", "--watts_per_core=5", "--schedule=lockstep"
+    )
     now, then = load_path(bench.folder / "result.json"), load_path(TOY / "sweep.json")
     for ours, theirs in zip(now.variants, then.variants, strict=True):
         assert portable(ours) == portable(theirs)

@@ -6,11 +6,11 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from mlflow_bench.analysis.verdicts import judge
 from mlflow_bench.record.events import MemoryPeaks, StepTimed, TrialEnd, TrialStart, Values
 from mlflow_bench.results.journal import Journal, read_journal
 from mlflow_bench.results.replay import replay
 from tests.results.test_replay import header
+from tests.support.results import judge
 
 WARMUP = 2
 STAGES = ("fwd", "save")

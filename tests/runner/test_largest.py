@@ -28,11 +28,66 @@ def test_the_search_is_exact_and_short_from_any_start():
         lowest = chance.randint(1, 9)
         highest, capacity, start = chance.randint(lowest, 300), chance.randint(0, 350), chance.randint(1, 400)
         fits = {}
-        while (value := next_value(fits, start, lowest, highest)) is not None:
+        while (value := next_value(fits, start, lowest, highest, whole=True)) is not None:
             assert lowest <= value <= highest and value not in fits
             fits[value] = value <= capacity
         assert max(filter(fits.get, fits), default=None) == (min(capacity, highest) if capacity >= lowest else None)
         assert len(fits) <= 2 * log2(highest) + 2
+
+
+def test_a_rate_is_found_to_four_percent_and_never_above():
+    chance = random.Random(0)
+    for _ in range(500):
+        capacity, fits = chance.uniform(0.2, 900), {}
+        while (value := next_value(fits, 3.0, 0.1, 1000.0, whole=False)) is not None:
+            assert value not in fits
+            fits[value] = value <= capacity
+        assert capacity / 1.04 <= max(filter(fits.get, fits)) <= capacity
+        assert len(fits) <= 15
+
+
+EDGY = """
+    from dataclasses import dataclass
+    from mlflow_bench import Refusal, workload
+
+    @dataclass
+    class Config:
+        size: {kind} = 4
+        how: str = "limit"
+
+    def prepare(case):
+        for variant in case.variants:
+            (case.folder / variant.name).write_text(str(variant.config.size))
+
+    @workload(steps=1, warmup=0, rounds=3, sensors="none", preload=["json"], prepare=prepare)
+    def edgy(config: Config, trial):
+        assert (trial.folder / trial.variant).read_text() == str(config.size)
+        need = config.size + 2 * (trial.round == 1)
+        if config.how == "never" or (config.how == "memory" and need > 10):
+            raise MemoryError
+        if config.how == "refusal" and need > 10:
+            raise Refusal("it is too much")
+        if config.how == "doubt" and need > 10:
+            trial.doubt("the queue grew")
+        step = trial.begin_step()
+        step.log(samples=config.size, need=need if config.how == "limit" else 0)
+        step.end(10)
+    """
+
+
+def test_a_value_that_a_round_does_not_hold_is_stepped_back_from(inside):
+    options = {"vary": "how=never,limit,memory,refusal,doubt", "matrix": "seed=1,2", "within": "need<=10"}
+    result = run(inside.write("edgy.py", EDGY.format(kind="int")), largest="size", **options, offline=True)
+    assert [each.value for each in result.largest] == [None, 8, 8, 8, 8] * 2
+    assert result.largest[1].tried[-4:] == [(10, True), (11, False), (10, False), (9, False)]
+    assert result.passed and all(row.fits for row in result.ranking)
+    assert {tuple(each.by_round("samples").items()) for each in result.variants} == {(), ((0, 8), (1, 8), (2, 8))}
+
+
+def test_a_parameter_that_is_not_whole_is_searched_too(inside):
+    result = run(inside.write("edgy.py", EDGY.format(kind="float")), largest="size", within="need<=10", offline=True)
+    assert 6.5 < result.variant().params["size"] == result.largest[0].value <= 8
+    assert "Tried: 4.0, 8.0, 16.0 (no), " in str(result)
 
 
 def test_each_variant_is_benchmarked_at_the_largest_value_that_runs(bench):
@@ -143,7 +198,7 @@ def test_in_a_sweep_running_out_of_memory_is_told_from_other_failures(bench):
     ("options", "advice"),
     [
         (["--largest=sise"], "did you mean 'size'"),
-        (["--largest=uneven_ms"], "whole number"),
+        (["--largest=beyond"], "number"),
         (["--largest=size", "--vary=size=1,2"], "vary cannot set it"),
         (["--largest=size", "--matrix=size=1,2"], "give --size N"),
         (["--largest=size", "--schedule=lockstep"], "schedule=sequential"),

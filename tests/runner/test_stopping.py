@@ -1,20 +1,17 @@
-"""`rounds=auto`, `max_minutes` and `dry_run`, with real processes."""
+"""Running until the question is settled, `max_minutes` and `dry_run`, with real processes."""
 
 import json
-import math
 import re
 import time
-from statistics import stdev
 from types import SimpleNamespace
 
 import pytest
-from scipy import stats
 
 import mlflow_bench
 from mlflow_bench import Refusal
 from mlflow_bench.plan.planner import plan_from_arguments
-from mlflow_bench.runner import cases, largest, stopping
-from tests.support.bench import SIZED
+from mlflow_bench.runner import cases, largest
+from tests.support.bench import MADE_UP, SIZED
 
 
 @pytest.fixture
@@ -23,7 +20,7 @@ def minute_a_round(inside, monkeypatch):
     start_s, trials = time.monotonic(), inside.folder / "trials"
     trials.touch()
     clock = SimpleNamespace(monotonic=lambda: start_s + 30 * len(trials.read_text().splitlines()), time=time.time)
-    for module in (stopping, cases, largest):
+    for module in (cases, largest):
         monkeypatch.setattr(module, "time", clock)
 
 
@@ -31,57 +28,69 @@ def rounds(result):
     return [len(each.rounds) for each in result.variants]
 
 
-def test_auto_takes_the_rounds_that_its_pilot_asks_for_also_across_a_resume(bench):
-    # b's steps take 1 ms and 20 ms by turns, which is far more than this machine's own noise.
-    options = ["--rounds=auto", "--margin=300%", "--b.uneven_ms=19", "--steps=3", "--profile", "--stop_at=b 1 6"]
-    before = bench.run(SIZED, *options, code=130)
-    logs = [
-        math.log(b["metrics"]["step_ms"] / a["metrics"]["step_ms"])
-        for a, b in zip(*(before.variant(name)["rounds"][:6] for name in "ab"), strict=True)
-    ]
-    half = stats.t.ppf(0.975, 5) * stdev(logs)
-    count = max(6, math.ceil((half / math.log(4)) ** 2))
-    assert f"{2 * (count - 6 + 1)} trials to run" in bench.command("resume", "--dry_run").text
-    bench.command("resume")
-    before.result = json.loads((bench.folder / "result.json").read_text())
-    for variant in before.result["variants"]:
-        assert (variant["status"], [each["round"] for each in variant["rounds"]]) == ("finished", list(range(count)))
-        assert variant["operators_clock"]
-    low, high = before.comparison("step_ms")["ci"]
-    assert math.log(high / low) / 2 == pytest.approx(half / math.sqrt(count))
+def trials(bench):
+    return (bench.folder / "trials").read_text().splitlines()
 
 
-def test_auto_says_when_it_stops_short_of_the_margin(inside, monkeypatch):
-    monkeypatch.setattr(stopping, "MOST_AUTO_ROUNDS", 7)
-    result = mlflow_bench.run(SIZED, rounds="auto", variants="a", uneven_ms=9, offline=True)
-    assert (result.status, rounds(result), result.variant().pilot_rounds) == ("finished", [7], 6)
-    assert any("rounds=auto stops at 7" in each for each in result.variant().warnings)
+@pytest.mark.parametrize(
+    ("options", "counts", "unsettled"),
+    [
+        ({}, [3], False),
+        ({"vary": "ms=100,151", "noise": 0.01}, [4, 4], False),
+        ({"vary": "ms=100,101", "swing": 0.05}, [14, 14], True),
+        ({"vary": "ms=100,101", "swing": 0.05, "rounds": 5}, [5, 5], False),
+        ({"vary": "ms=100,101", "swing": 0.05, "gate": "step_ms:90%"}, [4, 4], False),
+        ({"vary": "ms=100,101,200", "swing": 0.02}, [14, 14, 4], True),
+        ({"swing": 0.01, "rounds": "auto"}, [6], False),
+    ],
+)
+def test_a_benchmark_runs_until_its_question_is_settled(inside, options, counts, unsettled):
+    result = mlflow_bench.run(MADE_UP, **options, offline=True)
+    assert (result.passed, rounds(result), result.unsettled) == (True, counts, unsettled)
+    assert (f"resume {result.id} --rounds auto" in str(result)) == unsettled
 
 
-@pytest.mark.parametrize(("later_ms", "warned"), [(2, False), (20, True)])
-def test_auto_says_when_the_rounds_after_its_pilot_were_noisier(inside, later_ms, warned):
-    source = f"""
-        from dataclasses import dataclass
-        from mlflow_bench import workload
-
-        @dataclass
-        class Config:
-            pass
-
-        @workload(variants={{"a": {{}}}}, steps=1, warmup=0, sensors="none", preload=["json"])
-        def mine(config: Config, trial):
-            trial.begin_step().end(100 + (-1) ** trial.round * (2 if trial.round < 6 else {later_ms}))
-        """
-    variant = mlflow_bench.run(inside.write("mine.py", source), rounds="auto", margin="1.7%", offline=True).variant()
-    logs = [math.log(ms) for ms in variant.by_round("step_ms").values()]
-    width = math.expm1(stats.t.ppf(0.975, 11) * stdev(logs) / math.sqrt(12))
-    assert len(logs) == 12
-    assert [f"±{width:.1%}" in each for each in variant.warnings if "noisier" in each] == [True] * warned
+def test_a_gate_that_looks_broken_goes_on_and_then_fails(inside):
+    result = mlflow_bench.run(MADE_UP, vary="ms=100,109", swing=0.2, gate="step_ms:5%", offline=True)
+    assert (rounds(result), result.gates[0].outcome) == ([32, 32], "tripped")
 
 
-def test_max_minutes_is_shared_among_the_cases_and_ends_after_a_whole_round(minute_a_round):
+def test_the_default_ends_at_the_first_look_after_15_minutes(minute_a_round, monkeypatch):
+    monkeypatch.setattr(cases, "USUAL_MINUTES", 5)
+    monkeypatch.setattr("mlflow_bench.analysis.judge.USUAL_MINUTES", 5)
+    assert rounds(mlflow_bench.run(MADE_UP, vary="ms=100,101", swing=0.05, offline=True)) == [6, 6]
+
+
+def test_a_round_covers_all_cases_so_that_drift_picks_no_winner(inside):
+    result = mlflow_bench.run(MADE_UP, matrix="ms=100,102,104,94", drift=0.02, rounds=4, offline=True)
+    assert [each.split()[0] for each in trials(inside)[:8]] == ["100", "102", "104", "94", "94", "104", "102", "100"]
+    assert result.best.case == {"ms": 94}
+
+
+def test_a_killed_race_resumes_and_an_unsettled_one_goes_on_in_its_own_runs(bench):
+    options = ["--matrix=ms=100,105,200", "--swing=0.04", "--stop_at=100 5", "--profile"]
+    bench.run(MADE_UP, *options, code=-9, track=True)
+    assert "--rounds auto" in bench.command("resume").text
+    assert [each.split()[1] for each in trials(bench) if each.startswith("200")] == ["0", "1", "2", "3", "14"]
+    assert "--rounds auto" not in bench.command("resume", "--rounds=auto").text
+    result = mlflow_bench.BenchmarkResult.load(bench.folder / "result.json")
+    count = len(result.best.rounds)
+    assert (result.status, result.best.case, result.ranking[1].tied) == ("finished", {"ms": 100}, False)
+    assert count in (21, 32) and [each.round for each in result.best.rounds] == list(range(count))
+    [parent], run = bench.runs("benchmark").values(), bench.runs("variant")[result.best.title]
+    assert (parent.info.status, "bench.best.tied" in parent.data.tags) == ("FINISHED", False)
+    assert [step for step, _ in bench.series(run.info.run_id, "round/step_ms")] == list(range(count))
+    assert run.data.metrics["step_ms"] == pytest.approx(result.best.metrics["step_ms"])
+
+
+def test_fixed_rounds_are_not_added_to(bench):
+    bench.run(MADE_UP, "--rounds=2")
+    assert "had rounds=2" in bench.command("resume", "--rounds=auto", code=2).text
+
+
+def test_max_minutes_ends_after_a_whole_round_of_all_cases(minute_a_round):
     result = mlflow_bench.run(SIZED, rounds=50, max_minutes=5.5, matrix={"size": [1, 2]}, offline=True)
-    assert (result.passed, rounds(result)) == (True, [2, 2, 3, 3])
+    assert (result.passed, rounds(result)) == (True, [2, 2, 2, 2])
     assert "max_minutes left time for 2 of 50 rounds" in result.variants[0].warnings
     assert all(each.ci for each in result.comparisons if each.metric == "step_ms")
 
@@ -123,7 +132,7 @@ def test_a_dry_run_refuses_what_the_run_would(bench, option):
 def test_a_dry_run_from_python(inside):
     result = mlflow_bench.run(SIZED, dry_run=True, rounds="auto")
     assert [(each.name, each.status, each.metrics) for each in result.variants] == [(n, "skipped", {}) for n in "ab"]
-    assert "12 to 400 trials" in str(result)
+    assert "8 to 1,642 trials" in str(result)
     assert list(inside.folder.iterdir()) == []
 
 

@@ -9,5 +9,5 @@ def here(inside, monkeypatch):
     """As the command would set it up, less the seconds that drawing a report takes."""
     for name, value in MLFLOW_DEFAULTS.items():
         monkeypatch.setenv(name, value)
-    monkeypatch.setattr(html, "render_report", lambda result: "<html>" + "x" * 60_000)
+    monkeypatch.setattr(html, "report", lambda result: [])
     return inside

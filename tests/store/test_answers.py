@@ -4,14 +4,13 @@ import json
 
 import pytest
 
-from mlflow_bench.analysis.verdicts import judge
 from mlflow_bench.limits import parse_gate
 from mlflow_bench.report.ranking import Sweep
 from mlflow_bench.results.layout import Layout
 from mlflow_bench.store import records, views
 from mlflow_bench.store.errors import StoreError
 from mlflow_bench.store.upload import Upload
-from tests.support.results import result, variant
+from tests.support.results import judge, result, variant
 
 
 def send(here, name="one", gate=None, **times):
@@ -43,9 +42,9 @@ def test_without_tokens_each_case_has_its_own_best_in_tags_and_table():
     tags = records.parent_tags(done)
     assert tags["bench.best"] == "a (n=1); b (n=64)" and "bench.best.tied" not in tags
     assert not [point for point in records.parent_points(done) if point[0].startswith("best/")]
-    marks = [records.variant_tags(done, each).get(records.MARKS_TAG) for each in done.variants]
-    assert marks == ["best of its case", None, None, "best of its case"]
-    assert [row[-1] for row in Sweep.of(done).table().rows] == ["best of its case", "", "best of its case", ""]
+    marks = [tags.get(records.MARKS_TAG) for tags in records.variant_tags(done)]
+    assert marks == ["best of its case", "tied", None, "best of its case"]
+    assert [row[-1] for row in Sweep.of(done).table().rows] == ["best of its case", "tied", "best of its case", ""]
     asked = judge(result(*sides, settings={"rank_by": "step_ms"}), {})
     assert [row[-1] for row in Sweep.of(asked).table().rows] == ["best", "tied", "", ""]
 

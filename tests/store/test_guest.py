@@ -6,7 +6,6 @@ import pytest
 
 import mlflow_bench
 from mlflow_bench import Refusal
-from mlflow_bench.analysis.verdicts import judge
 from mlflow_bench.commands.importing import import_paths
 from mlflow_bench.results.layout import Layout
 from mlflow_bench.results.model import Round
@@ -14,7 +13,7 @@ from mlflow_bench.store.errors import Deleted
 from mlflow_bench.store.live import LiveUpload
 from mlflow_bench.store.upload import Upload
 from tests.support.bench import TOY
-from tests.support.results import result, variant
+from tests.support.results import judge, result, variant
 
 NOTE = "mlflow.note.content"
 THEIRS = {NOTE: "their words", "mlflow.user": "them", "mlflow.source.git.commit": "theirs", "bench.host": "their name"}

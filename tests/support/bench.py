@@ -14,6 +14,7 @@ import psutil
 ROOT = Path(__file__).parents[2]
 TOY = str(Path(__file__).with_name("toy.py"))
 SIZED = str(Path(__file__).with_name("sized.py"))
+MADE_UP = str(Path(__file__).with_name("made_up.py"))
 
 
 @dataclass

@@ -1,9 +1,12 @@
 """Results with chosen values, for testing what is made of them."""
 
+from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
 
+from mlflow_bench.analysis import judge as judging
 from mlflow_bench.record.metrics import Metrics
+from mlflow_bench.report import document, output, words
 from mlflow_bench.results.model import Result, Round, VariantResult
 from mlflow_bench.results.summary import summarize, summarize_steps
 
@@ -46,3 +49,14 @@ def timed(name, times_by_round, **same_in_each):
         for index, times in enumerate(times_by_round)
     ]
     return variant(name, {"rounds": rounds, "metrics": summarize(rounds, {}, Metrics())}, step_ms=[1])
+
+
+def judge(measured, limits=None):
+    """As the commands do. `limits` are shares by metric, and are added to the gate."""
+    gate = [measured.settings.gate, *(f"{name}:{100 * share}%" for name, share in (limits or {}).items())]
+    settings = replace(measured.settings, gate=",".join(filter(None, gate)) or None)
+    return words.worded(judging.judge(measured.model_copy(update={"settings": settings}) if limits else measured))
+
+
+def render_report(judged):
+    return output.render(document.of_result(judged), "html")

@@ -18,7 +18,7 @@ from mlflow_bench.redaction import redact_all
 from mlflow_bench.results.importers import scripts
 from mlflow_bench.results.journal import SCHEMA
 from mlflow_bench.results.model import Result, Round, VariantResult
-from mlflow_bench.results.series import json_for_report
+from mlflow_bench.results.stored import upgraded
 from mlflow_bench.results.summary import fingerprint
 
 MAX_BYTES = 2**30
@@ -28,11 +28,11 @@ _KINDS = (
 )
 
 
-def read_result(path: Path, *, for_report: bool = False) -> Result:
-    data = _read_json(path, for_report)
+def read_result(path: Path) -> Result:
+    data = _read_json(path)
     try:
         if isinstance(data, dict) and "schema" in data and "variants" in data:
-            return _our_own(data)
+            return upgraded(_our_own(data))
         if measured := read_tool_results([redact_all(data)]):
             return _of_a_tool(measured, f"import-{_digest(data)}")
         for recognises, convert in scripts.FORMATS:
@@ -70,15 +70,13 @@ def _digest(data: Any) -> str:
     return hashlib.sha256(json.dumps(data, sort_keys=True).encode()).hexdigest()[:24]
 
 
-def _read_json(path: Path, for_report: bool) -> Any:
+def _read_json(path: Path) -> Any:
     try:
         if path.stat().st_size > MAX_BYTES:
             raise Refusal(
                 f"{path} is over 1 GiB, the limit for a result file; benchmark fewer steps or cases at a time"
             )
         content = path.read_bytes()
-        if for_report and content.startswith(b'{"schema":'):
-            content = json_for_report(content)
         return json.loads(content)  # From bytes it finds the encoding, with or without a BOM.
     except OSError as error:
         raise Refusal(f"cannot read {path}: {error.strerror}; check the path") from None
@@ -121,6 +119,7 @@ def _variant(measured: ToolResult, own: dict[str, Any], case: dict[str, Any]) ->
     identity |= {name: measured.facts[name] for name in ("cpu", "accelerators_used") if name in measured.facts}
     return VariantResult(
         name=case_label(own) or "default",
+        values=own,
         case=case,
         case_label=case_label(case),
         status="finished",

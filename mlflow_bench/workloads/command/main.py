@@ -40,7 +40,6 @@ def prepare(case: Case[Config]) -> None:
     metrics={"error_percent": Metric(better="lower", headline=True)},
     steps=3,
     warmup=1,
-    rounds=4,
 )
 def command(config: Config, trial: Trial) -> None:
     """Any program, or another benchmark tool, run from start to end."""

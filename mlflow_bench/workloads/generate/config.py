@@ -135,7 +135,7 @@ class Config:
 
 
 def _for_gpu(gpu: Gpu) -> dict[str, int]:
-    shared = {"new_tokens": 32, "steps": 10, "rounds": 3}
+    shared = {"new_tokens": 32, "steps": 10}
     if gpu.kind == "mps":
         return {"batch_size": 4, "prompt_tokens": 256} | shared
     return {"batch_size": gpu.fits(0.5, most=128), "prompt_tokens": 1024, "energy_window": 2} | shared

@@ -71,7 +71,6 @@ def prepare(case: Case[Config]) -> None:
     },
     steps=3,
     warmup=1,
-    rounds=4,
     seed=42,
 )
 def generate(config: Config, trial: Trial) -> None:

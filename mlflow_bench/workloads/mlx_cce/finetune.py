@@ -70,7 +70,6 @@ def prepare(case: Case[Config]) -> None:
     translate=translate,
     warmup=1,
     steps=2,
-    rounds=4,
     seed=42,
 )
 def mlx_cce(config: Config, trial: Trial) -> None:

@@ -50,7 +50,7 @@ def translate(options: dict[str, str]) -> dict[str, str]:
 
 def _for_gpu(gpu: Gpu) -> dict[str, int]:
     """One case: with a sensor, each trial also loops three windows for energy."""
-    return {"experts": 64, "steps": 30} | ({"rounds": 3} if gpu.kind == "mps" else {"energy_window": 2})
+    return {"experts": 64, "steps": 30} | ({} if gpu.kind == "mps" else {"energy_window": 2})
 
 
 GPU_DEFAULTS = GpuDefaults(_for_gpu, unless=("layers", "hidden", "intermediate", "rank"))

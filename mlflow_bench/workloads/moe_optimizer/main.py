@@ -93,7 +93,6 @@ def make_optimizer(config: Config, parameters: list[Any]) -> Any:
     device="cpu",
     steps=10,
     warmup=2,
-    rounds=4,
 )
 def moe_optimizer(config: Config, trial: Trial) -> None:
     import torch

@@ -26,7 +26,6 @@ from mlflow_bench.workloads.shared.parameters import LOW_PRECISION_TOLERANCE
     distributed=True,
     steps=3,
     warmup=1,
-    rounds=3,
 )
 def pretrain(config: Config, trial: Trial) -> None:
     device, prepared = trial.use_torch(), Prepared(**trial.prepared)

@@ -37,7 +37,6 @@ def prepare(case: Case[Config]) -> None:
     distributed=True,
     steps=10,
     warmup=3,
-    rounds=4,
 )
 def script(config: Config, trial: Trial) -> None:
     """Any Python training script, without editing it."""

@@ -80,7 +80,6 @@ def adapt(config: Config, asked: Asked) -> dict[str, Any]:
     schedule="sequential",
     steps=3,
     warmup=1,
-    rounds=3,
 )
 def serve(config: Config, trial: Trial) -> None:
     """An inference server under load: time to first token and per token, throughput and goodput."""

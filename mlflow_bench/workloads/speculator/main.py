@@ -42,7 +42,6 @@ from mlflow_bench.workloads.speculator.prepare import prepare
     metrics={"h2d_ms": Metric(headline=False), "clip_ms": Metric(headline=False)},
     steps=10,
     warmup=2,
-    rounds=3,
     seed=42,
 )
 def speculator(config: Config, trial: Trial) -> None:

@@ -2,86 +2,60 @@
 
 from collections.abc import Mapping, Sequence
 
-from mlflow_bench.analysis.comparisons import pair_fields, unjudged
-from mlflow_bench.analysis.gate import check_budgets, check_gates
-from mlflow_bench.analysis.verdicts import held_to_budgets, judge_pair
+from mlflow_bench.analysis.compare import pair_fields, unjudged, with_problem
+from mlflow_bench.analysis.gate import check_gate, held_to_budgets
+from mlflow_bench.analysis.judge import Pair, conclude
 from mlflow_bench.errors import Refusal
-from mlflow_bench.limits import Budget
+from mlflow_bench.limits import parse_gate, percentage
 from mlflow_bench.record.params import spell
+from mlflow_bench.record.settings import Settings
 from mlflow_bench.results.model import Comparison, Comparisons, Difference, Result, VariantResult
+from mlflow_bench.results.soundness import Problem
 
 _NOT_WORTH_SHOWING = ("command", "schedule_reason", "python_executable")
-_DRIFT = (
-    "a gate between two separate benchmarks cannot tell a change from the machine's drift. Two better ways: run both "
-    "sides as variants of one benchmark (--vary git_ref=main,HEAD), or gate against earlier runs with --gate-history"
-)
 
 
-def compare_results(
-    results: Mapping[str, Result],
-    sources: Mapping[str, str],
-    *,
-    margin: float,
-    thresholds: Mapping[str, float],
-    budgets: Sequence[Budget] = (),
-    fail_inconclusive: bool = False,
-) -> Comparisons:
-    """The first result is the baseline, and the others are held to the budgets.
+def compare_results(results: Mapping[str, Result], sources: Mapping[str, str], settings: Settings) -> Comparisons:
+    """The first result is the baseline, and the others are held to the gate's budgets.
 
-    The keys are the letters that variants' names get.
+    The keys are the letters that variants' names get. Of `settings`, the margin and those of the gate apply.
     """
     (first_letter, first), *others = results.items()
-    comparisons, agreements, conclusions, differences, warnings = [], [], [], [], []
+    margin, limited = percentage(settings.margin, "margin"), list(parse_gate(settings.gate).thresholds)
+    pairs, differences, found = [], [], []
     gated: list[Comparison] = []
     for letter, other in others:
-        pairs = _match(first, other, f"{first_letter} and {letter}")
-        for side, result, matched in (
-            (first_letter, first, {id(a) for a, _ in pairs}),
-            (letter, other, {id(b) for _, b in pairs}),
-        ):
-            warnings += [
-                f"{side}: {v.title} has no match in {letter if side != letter else first_letter}"
-                for v in result.variants
-                if id(v) not in matched
-            ]
-        # What the baseline measured and the candidate lacks must not slip through a gate.
-        if not other.excerpt:
-            lost = [v for v in first.variants if v.metrics and not any(v is a for a, _ in pairs)]
-            for each in lost:
-                gated += unjudged(
-                    _lettered(first_letter, each), _lettered(letter, each), thresholds, f"missing in {letter}"
-                )
-        for a, b in pairs:
-            interleaved = first.id == other.id and a.case_label == b.case_label
-            a, b = _lettered(first_letter, a), _lettered(letter, b)
+        matched = _match(first, other, f"{first_letter} and {letter}")
+        for a in (each for each in first.variants if not any(each is own for own, _ in matched)):
+            found.append(Problem("unmatched", letter, f"{first_letter}: {a.title}"))
+            # What the baseline measured and the candidate lacks must not slip through a gate.
+            if a.metrics and not other.excerpt:
+                gated += unjudged(_lettered(first_letter, a), _lettered(letter, a), limited, found[-1])
+        lone = [each for each in other.variants if not any(each is own for _, own in matched)]
+        found += [Problem("unmatched", first_letter, f"{letter}: {each.title}") for each in lone]
+        for a, b in matched:
             if a.status == b.status == "skipped" and not b.requested and any(each.metrics for each in other.variants):
                 continue
-            compared, agreed, conclusion = judge_pair(
-                a, b, margin, "paired" if interleaved else "separate", list(thresholds)
-            )
-            comparisons += compared
-            agreements += agreed
-            conclusions.append(conclusion)
-            differences += _differences(first, a, other, b)
-            if not interleaved and (apart := _not_comparable(a, b)):
-                warnings.append(f"{a.name} and {b.title} are not comparable: {apart}")
-                compared = [
-                    c.model_copy(update={"p_value": None, "note": "the runs are not comparable"}) for c in compared
-                ]
+            interleaved = first.id == other.id and (first.interleaved or a.case_label == b.case_label)
+            a, b = _lettered(first_letter, a), _lettered(letter, b)
+            pairs.append(Pair.of((a, b), margin, limited, "paired" if interleaved else "separate"))
+            differences += _differences(first, a, other, b, letter)
+            compared = pairs[-1].comparisons
+            if (first.id, a.case_label) != (other.id, b.case_label) and (apart := _not_comparable(a, b)):
+                found.append(Problem("not_comparable", apart, f"{a.name} and {b.title}"))
+                compared = [with_problem(each, found[-1]) for each in compared]
             gated += compared
-    warnings += [f"{letter}: {text}" for letter, result in results.items() for text in result.all_warnings()]
+    comparisons = [each for pair in pairs for each in pair.comparisons]
     if any(each.method == "separate" for each in comparisons):
-        drift = "the runs were not interleaved, so the intervals leave out how the machine drifted between them"
-        warnings.append(_DRIFT if thresholds else drift)
+        found.append(Problem("not_interleaved"))
     held = [_lettered(letter, each) for letter, other in others for each in held_to_budgets(other)]
-    gates = check_gates(gated, thresholds, fail_inconclusive=fail_inconclusive)
     return Comparisons(
         sources=dict(sources),
-        warnings=list(dict.fromkeys(warnings)),
-        conclusions=conclusions,
-        gates=gates + check_budgets(held, budgets, fail_inconclusive=fail_inconclusive),
+        problems=list(dict.fromkeys(found)),
+        conclusions=[each for pair in pairs for each in conclude([pair])],
+        gates=check_gate(gated, held, settings),
         comparisons=comparisons,
-        agreements=agreements,
+        agreements=[each for pair in pairs for each in pair.agreements],
         differences=differences,
     )
 
@@ -109,7 +83,7 @@ def _same_case(a: VariantResult, b: VariantResult) -> bool:
 
 
 def _lettered(letter: str, variant: VariantResult) -> VariantResult:
-    return variant.model_copy(update={"name": f"{letter}: {variant.name}"})
+    return variant.model_copy(update={"name": f"{letter}: {variant.name}", "values": {}})
 
 
 def _not_comparable(a: VariantResult, b: VariantResult) -> str | None:
@@ -133,12 +107,18 @@ def _apart(a: VariantResult, b: VariantResult, names: Sequence[str]) -> list[str
     ]
 
 
-def _differences(first: Result, a: VariantResult, other: Result, b: VariantResult) -> list[Difference]:
+def _differences(first: Result, a: VariantResult, other: Result, b: VariantResult, source: str) -> list[Difference]:
     ours, theirs = _circumstances(first, a), _circumstances(other, b)
     # A script recorded little, and what it left out is not known to differ.
     whole = not any("imported_from" in result.provenance for result in (first, other))
     return [
-        Difference(**pair_fields(a, b), what=name, baseline_value=ours.get(name), candidate_value=theirs.get(name))
+        Difference(
+            **pair_fields(a, b),
+            source=source,
+            what=name,
+            baseline_value=ours.get(name),
+            candidate_value=theirs.get(name),
+        )
         for name in ours | theirs
         if ours.get(name) != theirs.get(name) and (whole or (name in ours and name in theirs))
     ]
