@@ -6,7 +6,7 @@ import click
 
 from mlflow_bench.commands import deliver
 from mlflow_bench.commands.sources import load_one
-from mlflow_bench.report import document
+from mlflow_bench.report import document, html
 
 
 @click.command("report")
@@ -29,4 +29,4 @@ def command(source: str, output: Path) -> None:
     """
 
     result = load_one(source)
-    deliver(document.of_result(result), document.summary(result), None, output)
+    deliver(html.of_result(result), document.summary(result), None, output)

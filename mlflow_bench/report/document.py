@@ -8,7 +8,6 @@ from mlflow_bench.record.params import shorten_pair
 from mlflow_bench.record.settings import logged_value
 from mlflow_bench.report import words
 from mlflow_bench.report.blocks import WIDTH, Block, Folded, Heading, Line, Table, first_lines
-from mlflow_bench.report.output import Document, rows_of_results
 from mlflow_bench.report.profile import profile_blocks
 from mlflow_bench.report.ranking import Sweep
 from mlflow_bench.results.model import Comparison, GateCheck, Result, VariantResult, machine_name
@@ -18,16 +17,6 @@ _FEW = 4
 _PAIRS_IN_A_COMMENT = 30  # GitHub takes 65,536 characters.
 _LONGEST_NAME = 22
 _NOTICEABLE = 0.01
-
-
-def of_result(result: Result) -> Document:
-    def page() -> list[Block]:
-        from mlflow_bench.report.html import report
-
-        return report(result)
-
-    title = f"{result.workload}: {result.status}"
-    return Document(title, lambda: pull_request(result), lambda: rows_of_results([result]), page, result)
 
 
 def headlines(comparisons: Sequence[Comparison]) -> list[Comparison]:

@@ -1,12 +1,11 @@
-"""Self-contained pages. They have no script and fetch nothing, so they work in MLflow's artifact viewer."""
+"""A benchmark's report as a page, with its pictures and its details."""
 
-from collections.abc import Iterator, Sequence
-
-from jinja2 import Environment, PackageLoader
+from collections.abc import Iterator
 
 from mlflow_bench.record.params import spell
 from mlflow_bench.report import document, plots, words
 from mlflow_bench.report.blocks import Block, Code, Folded, Heading, Line, Picture, Table
+from mlflow_bench.report.output import Document, rows_of_results
 from mlflow_bench.report.plots import pictures
 from mlflow_bench.report.ranking import Sweep
 from mlflow_bench.results.model import Result, VariantResult
@@ -15,6 +14,16 @@ MOST_PLOTTED_CASES = 12
 _UNFOLDED_LINES = 3
 _MOST_TABLE_ROWS = 100
 _TABLE_WIDTH = 110  # In characters. With its headings wrapped, it then fits MLflow's viewer.
+
+
+def of_result(result: Result) -> Document:
+    return Document(
+        f"{result.workload}: {result.status}",
+        blocks=lambda: document.pull_request(result),
+        rows=lambda: rows_of_results([result]),
+        page=lambda: report(result),
+        data=result,
+    )
 
 
 def report(result: Result) -> list[Block]:
@@ -27,14 +36,6 @@ def report(result: Result) -> list[Block]:
     if command := result.provenance.get("command"):
         blocks += [Heading("To repeat it"), Code(command)]
     return blocks
-
-
-def page(title: str, blocks: Sequence[Block]) -> str:
-    templates = Environment(
-        loader=PackageLoader("mlflow_bench.report"), autoescape=True, trim_blocks=True, lstrip_blocks=True
-    )
-    templates.filters["kind"] = lambda block: type(block).__name__
-    return templates.get_template("page.html.j2").render(title=title, blocks=blocks)
 
 
 def _of_pair(result: Result, where: Line) -> list[Block]:

@@ -42,9 +42,13 @@ def render(document: Document, form: str) -> str:
         return (
             document.data.to_json() if document.data else to_json(list(document.rows()), inf_nan_mode="null").decode()
         )
-    from mlflow_bench.report.html import page
+    from jinja2 import Environment, PackageLoader
 
-    return page(document.title, (document.page or document.blocks)())
+    # A page has no script and fetches nothing, so it works in MLflow's artifact viewer.
+    templates = Environment(loader=PackageLoader(__package__), autoescape=True, trim_blocks=True, lstrip_blocks=True)
+    templates.filters["kind"] = lambda block: type(block).__name__
+    blocks = (document.page or document.blocks)()
+    return templates.get_template("page.html.j2").render(title=document.title, blocks=blocks)
 
 
 def write(document: Document, path: Path, form: str | None = None) -> Path:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from mlflow_bench.report import document, output
+from mlflow_bench.report import output
 from mlflow_bench.results.layout import Layout, write_text
 from mlflow_bench.results.model import Result
 from mlflow_bench.store import links, views
@@ -67,8 +67,8 @@ class Upload:
 
 def _write_files(result: Result, layout: Layout) -> None:
     write_text(layout.result, result.to_json())
-    output.write(document.of_result(result), layout.report)
-    from mlflow_bench.report import plots
+    from mlflow_bench.report import html, plots
 
+    output.write(html.of_result(result), layout.report)
     if scaling := plots.scaling(result):
         plots.save(scaling, layout.scaling)

@@ -6,7 +6,7 @@ from statistics import fmean
 
 from mlflow_bench.analysis import judge as judging
 from mlflow_bench.record.metrics import Metrics
-from mlflow_bench.report import document, output, words
+from mlflow_bench.report import output, words
 from mlflow_bench.results.model import Result, Round, VariantResult
 from mlflow_bench.results.summary import summarize, summarize_steps
 
@@ -59,4 +59,6 @@ def judge(measured, limits=None):
 
 
 def render_report(judged):
-    return output.render(document.of_result(judged), "html")
+    from mlflow_bench.report import html
+
+    return output.render(html.of_result(judged), "html")
