@@ -13,7 +13,7 @@ import click
 
 from mlflow_bench import __version__
 from mlflow_bench.commands import Exit
-from mlflow_bench.errors import Refusal, full_disk_interrupts, suggest
+from mlflow_bench.errors import NO_ROOM, Refusal, full_disk_interrupts, suggest
 from mlflow_bench.garbage import collect_seldom
 from mlflow_bench.home import home
 from mlflow_bench.redaction import redact, remember
@@ -88,7 +88,8 @@ class _Forgiving(io.FileIO):
         try:
             return super().write(data)
         except OSError as error:
-            if error.errno not in (errno.EPIPE, errno.EIO):  # The pipe's reader, or the terminal, is gone.
+            # The pipe's reader or the terminal is gone, or the log of our progress has filled the disk.
+            if error.errno not in (errno.EPIPE, errno.EIO, *(NO_ROOM if self.fileno() == 2 else ())):
                 raise
             return len(data)
 

@@ -13,6 +13,8 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
+from mlflow_bench.errors import DiskFull
+
 # For a folder that holds a socket, whose whole path has room for about 100 bytes.
 SHORT_PARENT = "/tmp"
 
@@ -21,7 +23,8 @@ class TemporaryFolder:
     """As a context manager it gives its path."""
 
     def __init__(self, parent: str | None = None) -> None:
-        _sweep_once()
+        parent = parent or usual_parent()
+        _sweep_once(usual_parent())
         while True:  # Another process's sweep may come between making and locking.
             self.path = Path(tempfile.mkdtemp(prefix=_prefix(), dir=parent))
             with suppress(FileNotFoundError):
@@ -45,10 +48,17 @@ class TemporaryFolder:
         self.close()
 
 
-def sweep() -> None:
+def usual_parent() -> str:
+    try:
+        return tempfile.gettempdir()
+    except FileNotFoundError:  # It has tried to write to each place that it knows.
+        raise DiskFull(os.environ.get("TMPDIR") or SHORT_PARENT) from None
+
+
+def sweep(parent: str | None = None) -> None:
     """Remove this user's abandoned folders."""
-    for parent in {tempfile.gettempdir(), SHORT_PARENT}:
-        for path in Path(parent).glob(f"{_prefix()}*"):
+    for each in {parent or usual_parent(), SHORT_PARENT}:
+        for path in Path(each).glob(f"{_prefix()}*"):
             with suppress(OSError):
                 lock = os.open(path, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
                 try:

@@ -5,11 +5,14 @@ import string
 from urllib.parse import quote
 
 import pytest
+from markdown_it import MarkdownIt
 
 import mlflow_bench
 from mlflow_bench import Refusal, redaction
 from mlflow_bench.commands.resume import plan_again
 from mlflow_bench.redaction import copy_redacted, redact, redact_all, redact_value
+from mlflow_bench.report import markdown, terminal
+from mlflow_bench.report.blocks import Folded, Line, Table
 from mlflow_bench.results.journal import read_header
 from tests.support.bench import TOY
 
@@ -151,6 +154,14 @@ def test_secrets_in_random_spellings_and_places_reach_no_file_table_or_output(be
 def test_escape_codes_are_dropped_from_what_a_program_said():
     said = "\x1b[2J\x1b]0;title\x07\x1b[31mno\x1b[0m \x1b(Bdevice\x08\x9b"
     assert redact(said) == redact_all({"reason": said})["reason"] == "no device"
+
+
+def test_escape_codes_and_mentions_in_a_name_stay_plain_text():
+    name = "\x1b[2J\x1b[31m@octo_cat, `@org/team|x me@example.com"
+    blocks = [Line(name), Table(["variant"], [[name]]), Folded(name, [])]
+    assert "\x1b" not in terminal.render(blocks) and "\x1b" not in markdown.render(blocks)
+    page = MarkdownIt().enable("table").render(markdown.render(blocks))
+    assert page.count("<code>@octo_cat</code>, `<code>@org/team</code>|x me@example.com") == 3
 
 
 @pytest.mark.parametrize(

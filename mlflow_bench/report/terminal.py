@@ -10,6 +10,7 @@ from rich.console import Console
 from rich.table import Table as RichTable
 from rich.text import Text
 
+from mlflow_bench.programs import without_escapes
 from mlflow_bench.report.blocks import WIDTH, Block, Heading, Line, Table
 
 _STYLES = {"better": "green", "worse": "red", "mixed": "yellow", "warning": "yellow", "note": "dim"}
@@ -44,4 +45,4 @@ def _print(console: Console, blocks: Sequence[Block]) -> None:
 
 
 def _text(text: str, style: str = "") -> Text:
-    return Text(re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]", " ", text), style=style)
+    return Text(re.sub(r"[\t\r]", " ", without_escapes(text)), style=style)

@@ -17,7 +17,7 @@ from pathlib import Path
 import psutil
 
 from mlflow_bench.record.worker_jobs import MARK, MARK_LIMIT, mark_number
-from mlflow_bench.temporary import sweep
+from mlflow_bench.temporary import sweep, usual_parent
 
 GRACE_S = 10.0
 # On macOS, psutil raises SystemError for some processes that it may not read.
@@ -66,17 +66,17 @@ def end_marked(prefix: str) -> None:
 @contextmanager
 def guarding(prefix: str) -> Iterator[None]:
     # The package need not be installed.
-    code = f"import sys; sys.path.insert(0, sys.argv[1]); from {__name__} import guard; guard(sys.argv[2])"
-    command = [sys.executable, "-P", "-c", code, str(Path(__file__).parents[2]), prefix]
+    code = f"import sys; sys.path.insert(0, sys.argv[1]); from {__name__} import guard; guard(*sys.argv[2:])"
+    command = [sys.executable, "-P", "-c", code, str(Path(__file__).parents[2]), prefix, usual_parent()]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, start_new_session=True):
         yield
 
 
-def guard(prefix: str) -> None:
+def guard(prefix: str, temporary: str) -> None:
     sys.stdin.read()
     ask_to_end(marked(prefix))
     end_marked(prefix)
-    sweep()
+    sweep(temporary)
 
 
 def _is_alive(process: psutil.Process) -> bool:

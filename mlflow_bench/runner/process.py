@@ -3,7 +3,6 @@
 import json
 import os
 import signal
-import tempfile
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -23,6 +22,7 @@ from mlflow_bench.redaction import copy_redacted, redact, secrets_known
 from mlflow_bench.runner import checkouts, diagnosis, forking, guardian
 from mlflow_bench.runner.context import Context
 from mlflow_bench.runner.diagnosis import Ending
+from mlflow_bench.temporary import usual_parent
 from mlflow_bench.worker.channel import Link
 
 TICK_S = 0.05
@@ -46,7 +46,7 @@ class WorkerProcess:
         self._counts_output = isinstance(job, PrepareJob)
         self._mark = guardian.new_mark(context.mark)
         self._artifacts = Path(job.variant.artifacts) if isinstance(job, TrialJob) else None
-        with full_disk_interrupts(tempfile.gettempdir()):
+        with full_disk_interrupts(usual_parent()):
             self.link = Link(job)
         self.events: list[Event] = []
         self.steps_done = 0

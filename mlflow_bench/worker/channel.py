@@ -10,14 +10,13 @@ import json
 import os
 import selectors
 import socket
-import tempfile
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from mlflow_bench.record.events import Event, as_record, encode
 from mlflow_bench.record.worker_jobs import Job, write_job
-from mlflow_bench.temporary import SHORT_PARENT, TemporaryFolder
+from mlflow_bench.temporary import SHORT_PARENT, TemporaryFolder, usual_parent
 
 BOOT = str(Path(__file__).with_name("boot.py"))
 LOST = {"lost": True}
@@ -80,7 +79,7 @@ class Channel:
 
 class Link:
     def __init__(self, job: Job) -> None:
-        parent = None if len(os.fsencode(tempfile.gettempdir())) < _LONGEST_SOCKET_FOLDER else SHORT_PARENT
+        parent = None if len(os.fsencode(usual_parent())) < _LONGEST_SOCKET_FOLDER else SHORT_PARENT
         self._temporary = TemporaryFolder(parent)
         self.folder = self._temporary.path
         write_job(job, self.folder)

@@ -130,5 +130,5 @@ def test_a_full_disk_is_named(tmp_path):
     (tmp_path / "journal").symlink_to("/dev/full")
     if not (tmp_path / "journal").exists():
         pytest.skip("this system has no /dev/full")
-    with pytest.raises(Refusal, match="No space left on device; free some space"):
+    with pytest.raises(Refusal, match=r"the disk is full at .*journal; free some space"):
         Journal(tmp_path / "journal").append(End("finished", at=2))
