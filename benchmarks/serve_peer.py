@@ -1,9 +1,10 @@
 """The workload `serve` against AIPerf, in turn, on servers that this script starts on 127.0.0.1.
 
     python -m venv aiperf && aiperf/bin/pip install aiperf==0.13.0
-    python benchmarks/serve_peer.py aiperf/bin/aiperf agree|capacity|streams [--rounds 4]
+    python benchmarks/serve_peer.py aiperf/bin/aiperf agree|trace|capacity|streams [--rounds 4]
 
 agree     TTFT, TPOT and throughput on one llama-server with SmolLM2-135M. llama-server must be on PATH.
+trace     The figures of one Mooncake trace, replayed at its times against a mock whose few slots make a queue.
 capacity  Chunks a second from a mock that never waits, and the time from the command's start to its first request.
 streams   TTFT and TPOT of 256 streams from a mock whose timing is known.
 
@@ -13,6 +14,7 @@ It needs Linux and two cores: the server has one, and all of a client's processe
 import argparse
 import json
 import os
+import random
 import re
 import socket
 import subprocess
@@ -46,6 +48,7 @@ class Load:
     new_tokens: int
     # Without one, the first requests start together, and on a mock they stay in step.
     ramp_s: float = 0
+    trace: str | None = None
 
 
 @contextmanager
@@ -87,8 +90,12 @@ def client(command: list[str], env: dict[str, str]) -> Figures:
 
 
 def ours(url: str, tokenizer: str, load: Load) -> Figures:
-    options = [f"--url={url}", f"--tokenizer={tokenizer}", "--prompt_tokens=64", f"--new_tokens={load.new_tokens}"]
-    options += [f"--concurrency={load.concurrency}", f"--requests={load.requests}", "--rounds=1", "--steps=3"]
+    options = [f"--url={url}", f"--tokenizer={tokenizer}", "--rounds=1", "--steps=3"]
+    if load.trace:
+        options += [f"--prompt_file={load.trace}", "--replay=1"]
+    else:
+        options += ["--prompt_tokens=64", f"--new_tokens={load.new_tokens}"]
+        options += [f"--concurrency={load.concurrency}", f"--requests={load.requests}"]
     options += ["--temperature=0", "--top_p=1", "--top_k=0"]
     figures = client([*COMMAND, "run", "serve", "--output=r.json", *options], dict(os.environ))
     return json.loads(Path("r.json").read_text())["variants"][0]["metrics"] | figures
@@ -96,8 +103,12 @@ def ours(url: str, tokenizer: str, load: Load) -> Figures:
 
 def aiperf(program: str, url: str, tokenizer: str, load: Load, seed: int) -> Figures:
     options = [f"--url={url}", "--model=any", f"--tokenizer={tokenizer}", "--endpoint-type=chat", "--streaming"]
-    options += ["--isl=64", f"--osl={load.new_tokens}", "--use-server-token-count", f"--random-seed={seed}"]
-    options += [f"--concurrency={load.concurrency}", f"--request-count={load.requests}", "--warmup-request-count=2"]
+    options += ["--use-server-token-count", f"--random-seed={seed}"]
+    if load.trace:
+        options += [f"--input-file={load.trace}", "--custom-dataset-type=mooncake_trace", "--fixed-schedule"]
+    else:
+        options += ["--isl=64", f"--osl={load.new_tokens}", "--warmup-request-count=2"]
+        options += [f"--concurrency={load.concurrency}", f"--request-count={load.requests}"]
     options += [f"--concurrency-ramp-duration={load.ramp_s}"] if load.ramp_s else []
     options += ["--extra-inputs", "ignore_eos:true", "temperature:0", "--artifact-dir=aiperf", "--ui=none"]
     # On one core, more processes would only slow its start. It is to reach no other port than the server's.
@@ -135,10 +146,22 @@ def compare(options: argparse.Namespace, url: str, tokenizer: str, load: Load, n
         print(f"{name}: ours {fmean(mine):,.3f}, AIPerf {fmean(theirs):,.3f}; ours over AIPerf's {over}")
 
 
+def write_trace(rows: int) -> str:
+    """10 requests a second, in sessions that share their first blocks."""
+    chance, at_ms = random.Random(0), 0.0
+    with open("trace.jsonl", "w") as file:
+        for number in range(rows):
+            lengths = {"input_length": chance.randint(1025, 1536), "output_length": chance.randint(8, 24)}
+            blocks = [0, 1 + chance.randrange(10), 100 + number]
+            print(json.dumps({"timestamp": round(at_ms), **lengths, "hash_ids": blocks}), file=file)
+            at_ms += chance.expovariate(10 / 1000)
+    return file.name
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("aiperf", type=os.path.abspath)
-    parser.add_argument("what", choices=["agree", "capacity", "streams"])
+    parser.add_argument("what", choices=["agree", "trace", "capacity", "streams"])
     parser.add_argument("--rounds", type=int, default=4)
     parser.add_argument("--model", type=os.path.abspath, help=f"a folder with {MODEL}, in place of a download")
     options = parser.parse_args()
@@ -154,6 +177,10 @@ def main() -> None:
             with server("llama-server", "-m", gguf, *flags) as url:
                 names = ["ttft_ms", "tpot_ms", "tokens_per_s", *SERVERS_OWN, "ttft_over_servers", "tpot_over_servers"]
                 compare(options, url, folder, Load(1, 6, 16), names)
+        elif options.what == "trace":
+            with server(*MOCK, f"--ttft-ms={TTFT_MS}", f"--tpot-ms={TPOT_MS}", "--slots=8") as url:
+                names = ["ttft_ms", "ttft_ms_p99", "tpot_ms", "latency_ms", "requests_per_s", "tokens_per_s"]
+                compare(options, url, folder, Load(0, 200, 0, trace=write_trace(200)), names)
         elif options.what == "capacity":
             with server(*MOCK, "--ttft-ms=0", "--tpot-ms=0") as url:  # A chunk has one token.
                 compare(options, url, folder, Load(16, 480, 512), ["tokens_per_s", "first_request_s"])
