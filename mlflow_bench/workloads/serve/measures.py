@@ -88,6 +88,7 @@ class Measures:
         self._limits = config.limits()
         self._offered_per_s = offered_per_s
         self._has_turns = has_turns
+        self._is_open_loop = config.is_open_loop
         self._steps: list[Finished[Exchange]] = []
         self._requests: list[Request] = []
 
@@ -102,7 +103,7 @@ class Measures:
         if drafted := sum(each.drafted for each in replies):
             of_server = {**of_server, "draft_acceptance_percent": 100 * sum(r.accepted for r in replies) / drafted}
         step.log(of_server)
-        if served:
+        if served and self._is_open_loop:
             step.log(latency_per_token_ms=sum(each.latency_ms or 0 for each in served) / tokens)
         for name in REQUEST_TIMES:
             step.observe(name, [value for each in served if (value := getattr(each, name)) is not None])

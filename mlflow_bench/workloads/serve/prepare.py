@@ -30,7 +30,8 @@ def prepare(case: Case[Config]) -> None:
     for variant in case.variants:
         config = variant.config
         _prepare_program(variant)
-        key = (variant.seed, bool(config.replay), config.starts_known_server, *(getattr(config, n) for n in CHOOSING))
+        switches = (bool(config.replay), bool(config.new_tokens), config.starts_known_server)
+        key = (variant.seed, *switches, *(getattr(config, name) for name in CHOOSING))
         if key not in made:
             warnings: list[str] = []
             tokenizer = partial(_tokenizer_folder, config)

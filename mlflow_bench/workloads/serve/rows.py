@@ -19,10 +19,18 @@ from mlflow_bench.workloads.shared.text_shapes import Chat, document_of, prompt_
 TAG_WORDS = 6
 Message = dict[str, Any]
 
+
+def _spellings(*names: str) -> tuple[str, ...]:
+    return tuple(name.replace("_", gap) for name in names for gap in ("_", " ", ""))
+
+
 # Names are in lower case, and in order of preference: Mooncake's, Azure's, BurstGPT's, then those of other tools.
-_INPUT_LENGTHS = ("input_length", "contexttokens", "request tokens", "input_tokens", "prompt_tokens")
-_OUTPUT_LENGTHS = ("output_length", "generatedtokens", "response tokens", "output_tokens", "completion_tokens")
-_CAPS = ("max_completion_tokens", "max_tokens")
+_INPUT_LENGTHS = _spellings("input_length", "context_tokens", "request_tokens", "input_tokens", "prompt_tokens")
+_OUTPUT_LENGTHS = _spellings(
+    "output_length", "generated_tokens", "response_tokens", "output_tokens", "completion_tokens"
+)
+_CAPS = _spellings("max_completion_tokens", "max_tokens")
+_OF_MOONCAKE, _OF_BURSTGPT, _BLOCKS = map(_spellings, ("input_length", "request_tokens", "hash_ids"))
 _TIMES = ("timestamp", "created", "created_at")
 _WRAPPERS = ("body", "request", "payload")
 # A dataset has other columns too, so of a flat row only these go to the server.
@@ -79,7 +87,7 @@ def is_system(message: Message) -> bool:
 def columns(config: Config) -> frozenset[str]:
     """The names that are read from a file."""
     ours = (*_INPUT_LENGTHS, *_OUTPUT_LENGTHS, *_CAPS, *_TIMES, *_WRAPPERS, *_REQUEST_FIELDS)
-    return usable_fields(config.text_column) | {*ours, "tools", "hash_ids", "text_input", "usage", "response"}
+    return usable_fields(config.text_column) | {*ours, *_BLOCKS, "tools", "text_input", "usage", "response"}
 
 
 class Entry:
@@ -117,9 +125,13 @@ class Entry:
         if new_tokens == 0:
             return []
         if not config.text_column and named.keys() & _INPUT_LENGTHS and not self._has_text():
-            tokens, blocks = self._length(named, _INPUT_LENGTHS), _parsed(named.get("hash_ids", []))
+            new_tokens = new_tokens or self._length(named, _CAPS)
+            tokens, blocks = self._length(named, _INPUT_LENGTHS), _parsed(_first(named, _BLOCKS) or [])
             if not isinstance(blocks, list):
                 raise Refusal(f"{self._row.where}: hash_ids must be a list, such as [0, 1, 2]")
+            if new_tokens is None and not config.new_tokens:
+                raise Refusal(f"{self._row.where} has no output_length; add it, or give new_tokens")
+            blocks = [int(each) if isinstance(each, float) and each.is_integer() else _parsed(each) for each in blocks]
             return [Row([], tokens, new_tokens=new_tokens, blocks=blocks)] if tokens else []
 
         wrapped = next((each for name in _WRAPPERS if isinstance(each := _parsed(named.get(name)), dict)), None)
@@ -169,22 +181,24 @@ class Entry:
     def _length(self, named: dict[str, Any], names: tuple[str, ...]) -> int | None:
         if (value := _first(named, names)) is None:
             return None
+        value = re.sub(r"(?<=\d)[,\s](?=\d{3}\b)", "", str(value))
         # 1.000 is a thousand where the point groups digits.
-        if not (match := re.fullmatch(r"\s*(\d{1,9})(\.00?)?\s*", str(value))) or int(match[1]) > MAX_TOKENS:
+        is_plain = re.fullmatch(r"\s*(\d+(\.00?)?|\d(\.\d+)?[eE]\+?\d\d?)\s*", value)
+        if not (is_plain and float(value).is_integer() and float(value) <= MAX_TOKENS):
             raise Refusal(
-                f"{self._row.where}: {next(name for name in names if name in named)} is {str(value)[:40]!r}; "
+                f"{self._row.where}: {next(name for name in names if name in named)} is {value[:40]!r}; "
                 f"it must be a number of tokens up to {MAX_TOKENS}, in plain digits"
             )
-        return int(match[1])
+        return int(float(value))
 
     def _per_second(self, number: float) -> float:
         if unit := self._config.time_unit:
             return {"s": 1, "ms": 1000}[unit]
-        if "request tokens" in self._named:
+        if _first(self._named, _OF_BURSTGPT) is not None:
             return 1
         if number >= _EPOCH_S:
             return float(1000 ** int(math.log(number / _EPOCH_S, 1000)))
-        if number.is_integer() or "input_length" in self._named:
+        if number.is_integer() or _first(self._named, _OF_MOONCAKE) is not None:
             return 1000
         raise Refusal(
             f"{self._row.where}: the timestamp {number:g} may be seconds or milliseconds; say which with time_unit"
@@ -210,6 +224,7 @@ def _moment(value: Any) -> datetime | None:
         return value
     # Python 3.10 takes neither Z, nor Azure's seven decimals.
     text = re.sub(r"\.(\d+)", lambda match: f".{match[1]:0<6.6}", str(value).strip()).replace("Z", "+00:00")
+    text = text.replace("/", "-")  # Only a date that begins with its year is read.
     try:
         return datetime.fromisoformat(text)
     except ValueError:

@@ -2,6 +2,7 @@
 
 import importlib.util
 import shlex
+import shutil
 import subprocess
 import sys
 
@@ -36,6 +37,49 @@ def test_a_real_server_gives_the_tokens_that_were_asked_for_and_is_gone_afterwar
     assert set(psutil.Process().children(recursive=True)) <= before
 
 
+@pytest.mark.skipif(not shutil.which("ollama"), reason="needs Ollama")
+def test_ollama_serves_a_gguf_file_and_a_prompt_that_it_cuts_is_seen(run, model, tmp_path):
+    options = {"server": "ollama", "model": str(to_gguf(model, tmp_path / "tiny.gguf")), "threads": 1, "steps": 1}
+    options["env"] = f"HOME={tmp_path} OLLAMA_CONTEXT_LENGTH=256"
+    served = run(prompt="Why?", **options)
+    assert served.values["error_percent"] == 0 and "tokens that were asked" not in served.doubts
+    assert "cut prompts" not in served.doubts and "cut prompts" in run(prompt="lighthouse " * 150, **options).doubts
+
+
+@pytest.fixture
+def stand_in(tmp_path, mock_command):
+    """Makes a program that notes its arguments and variables, and then is the mock."""
+
+    def make(name, mock_options=""):
+        (path := tmp_path / name).write_text(
+            f"""#!/bin/sh
+            [ "$1" = --version ] && exit
+            echo "$@" $(env) > {tmp_path}/started
+            while [ "$1" != --port ]; do shift; done
+            exec {shlex.join(mock_command)} --port "$2" {mock_options}"""
+        )
+        path.chmod(0o755)
+        return (tmp_path / "started").read_text
+
+    return make
+
+
+def test_llama_server_keeps_prompts_only_if_they_are_shared_and_keeps_a_gpu_unless_asked(run, stand_in, tmp_path):
+    started = stand_in("llama-server")
+    (tmp_path / "m.gguf").write_bytes(b"GGUF")
+    options = {"server": "llama_cpp", "server_bin": tmp_path, "model": str(tmp_path / "m.gguf"), "steps": 1}
+    run(**options)
+    assert "LLAMA_ARG_CACHE_RAM=0" in started() and "--device" not in started()
+    run(**options, turns=2, device="cpu")
+    assert "LLAMA_ARG_CACHE_RAM" not in started() and "--device none" in started()
+
+
+def test_a_server_is_asked_for_the_name_that_it_was_given_on_a_port_from_its_variables(run, mock_command):
+    command = shlex.join(["sh", "-c", f'exec {shlex.join(mock_command)} --port "$AT" "$@"', "sh"])
+    options = {"server_cmd": command, "env": "AT={port}", "server_args": "--served-model-name qwen", "steps": 1}
+    assert run(server="vllm", model="Qwen/Qwen3-4B", **options).values["error_percent"] == 0
+
+
 def test_a_server_that_cannot_start_is_quoted(run, tmp_path):
     with pytest.raises(Refusal, match=r"exited with status 1.*no such model"):
         run(server_cmd=shlex.join([sys.executable, "-c", "exit('no such model')", "{port}"]))
@@ -46,7 +90,9 @@ def test_a_server_that_cannot_start_is_quoted(run, tmp_path):
 
 
 def test_memory_is_the_server_s_and_a_variant_in_doubt_is_never_better(bench, mock_command):
-    command = shlex.join([*mock_command, "--port={port}", "--ttft-ms=150", "--ballast-mib=100"])
+    # Its launcher detaches it, and stays.
+    launcher = ["sh", "-c", '("$@" &); exec sleep 600', "sh"]
+    command = shlex.join([*launcher, *mock_command, "--port={port}", "--ttft-ms=150", "--ballast-mib=100"])
     vary = "--vary=server_args=,--fault=short --ttft-ms=5 --ballast-mib=0"
     outcome = bench.run("serve", f"--server-cmd={command}", vary, "--steps=1", "--sensors=none")
     slow, fast = outcome.result["variants"]

@@ -177,7 +177,9 @@ BURST = """Timestamp,Model,Request tokens,Response tokens,Total tokens,Log Type
 """
 
 
-@pytest.mark.parametrize("text", [AZURE, BURST])
+@pytest.mark.parametrize(
+    "text", [AZURE, AZURE.replace("-", "/").replace("tTok", "t Tok").replace("374", "3.74E+02"), BURST]
+)
 def test_azure_s_and_burstgpt_s_traces_give_their_times_and_lengths(read, write, text):
     path = write(text, "trace.csv")
     made, rows = read(path, replay=1)
@@ -212,6 +214,7 @@ def test_a_log_s_timestamps_are_read_in_their_unit(read, write, times, unit):
         ({"prompt": "a"}, "line 1 has no timestamp"),
         ({"timestamp": 0, "input_length": "1.024"}, "input_length is '1.024'; it must be a number of tokens"),
         ({"timestamp": 0, "input_length": 9, "hash_ids": 3}, "hash_ids must be a list"),
+        ({"timestamp": 0, "input_length": "1,024"}, "has no output_length; add it, or give new_tokens"),
         ({"timestamp": 0, "messages": [user("a")], "n": 4}, "asks for n=4"),
     ],
 )
