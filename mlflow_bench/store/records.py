@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from pathlib import PurePath
 from statistics import fmean
 
 from mlflow_bench.record.metrics import split_statistic
@@ -137,6 +138,20 @@ def tripped(gates: Sequence[GateCheck], variant: VariantResult) -> bool:
 
 def params(variant: VariantResult) -> dict[str, str]:
     return {name: spell(value)[:_LONGEST_PARAM] for name, value in variant.params.items()}
+
+
+def datasets(variants: Sequence[VariantResult]) -> list[tuple[str, str, str]]:
+    """List the name, digest and source of each dataset, cut to MLflow's limits.
+
+    An input cannot be taken back, so it waits for the variant's end: until then, a search may change its data.
+    """
+    found = []
+    for facts in (each.provenance for each in variants if each.status != "interrupted"):
+        if digest := facts.get("data_digest"):
+            source = facts.get("data_source", "data")
+            name = PurePath(source).name if source.startswith(("/", ".", "~")) else source
+            found.append(((name or source)[-500:], digest.rpartition(":")[2][:36], fit(source)))
+    return list(dict.fromkeys(found))
 
 
 def last_time_ms(result: Result) -> int:

@@ -1,6 +1,7 @@
 """Writing a result as one parent run with a child per case and variant. Doing it again adds nothing."""
 
-from collections.abc import Iterator
+import json
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from itertools import chain
 from pathlib import Path
@@ -8,7 +9,7 @@ from typing import Any
 
 from mlflow_bench.results.layout import Layout
 from mlflow_bench.results.model import Result, VariantResult
-from mlflow_bench.store import records
+from mlflow_bench.store import records, views
 from mlflow_bench.store.batches import Batches
 from mlflow_bench.store.connection import Store
 from mlflow_bench.store.destination import Destination
@@ -82,9 +83,13 @@ class BenchmarkRuns:
         with self._store.reaching("log the results"):
             for variant, tags in zip(result.variants, records.variant_tags(result), strict=True):
                 self._fill(result, variant, tags)
+                self._log_datasets(str(variant.run_id), [variant])
                 self._client.set_terminated(variant.run_id, records.RUN_STATUS[variant.status], ended)
             self.parent.describe(result)
+            if not self.parent.is_guest:
+                self._log_datasets(self.parent.run_id, result.variants)
             self.parent.set_status(records.RUN_STATUS[result.status], ended)
+        views.furnish(self._store, result)
         # Last, as artifacts may lie in a store of their own that fails by itself.
         with self._store.reaching("attach the files"):
             self._attach(result, layout)
@@ -127,6 +132,19 @@ class BenchmarkRuns:
         for cut in (each for each in variant.rounds if not each.whole):
             points = records.round_points(result, variant, cut)
             self._batches.points(run_id, ((f"interrupted/{number + 1}/{k}", v, at, step) for k, v, at, step in points))
+
+    def _log_datasets(self, run_id: str, variants: Sequence[VariantResult]) -> None:
+        """Log the data as MLflow's own inputs. The tags have the same facts, so a server may refuse these."""
+        from mlflow.entities import Dataset, DatasetInput, InputTag
+
+        context = [InputTag("mlflow.data.context", "benchmark")]
+        inputs = [
+            DatasetInput(Dataset(name, digest, "code", json.dumps({"tags": {"mlflow.source.name": source}})), context)
+            for name, digest, source in records.datasets(variants)
+        ]
+        if inputs:
+            with suppress(StoreError), self._store.reaching("log the datasets"):
+                self._client.log_inputs(run_id, inputs)
 
     def _attach(self, result: Result, layout: Layout) -> None:
         """A file that is too large does not hold up the others."""

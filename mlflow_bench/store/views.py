@@ -1,4 +1,4 @@
-"""A saved view of MLflow's run table: one benchmark's variants, best first, with the columns that tell them apart."""
+"""Saved views of MLflow's run table: all benchmarks with their answers, and one benchmark's variants, best first."""
 
 import json
 from contextlib import suppress
@@ -15,6 +15,29 @@ _OURS = "bench-"
 _MOST_VIEWS = 50  # They are tags of the experiment, which every listing of experiments carries.
 _MOST_PARAMS = 6
 _LONGEST_TAG = 5000
+_STANDING = "benchmarks"
+_KIND, _KIND_FOR_RUNS = "mlflow.experimentKind", "custom_model_development"
+
+
+def furnish(store: Store, result: Result) -> None:
+    """Give the experiment a view of its benchmarks, and have it open on its runs. What it has already stays."""
+    with suppress(StoreError), store.reaching("tag the experiment"):
+        experiment = result.experiment_id
+        stored = store.client.get_experiment(experiment).tags
+        if _TAG + _STANDING not in stored:
+            newest_first = {
+                "searchFilter": "tags.`bench.role` = 'benchmark'",
+                "orderByKey": "attributes.start_time",
+                "orderByAsc": False,
+            }
+            widths = {"tags.`bench.verdict`": 130, f"tags.`{records.GATE_TAG}`": 120, "tags.`bench.best`": 320}
+            widths |= {"tags.`bench.model`": 260, "tags.`bench.user`": 120}
+            view = _spelt("Benchmarks", result, newest_first, widths)
+            store.client.set_experiment_tag(experiment, _TAG + _STANDING, view)
+        if not stored.get(_KIND) and not store.client.search_traces(
+            locations=[experiment], max_results=1, include_spans=False
+        ):
+            store.client.set_experiment_tag(experiment, _KIND, _KIND_FOR_RUNS)
 
 
 def key(result: Result) -> str:
@@ -22,7 +45,7 @@ def key(result: Result) -> str:
 
 
 def facets(result: Result) -> dict[str, Any]:
-    """Which runs, and in what order. Sorted by anything but time, child runs are not folded under their parent."""
+    """Select and order its variants. Sorted by anything but time, child runs are not folded under their parent."""
     return {
         "searchFilter": f"tags.`mlflow.parentRunId` = '{result.run_id}' and tags.`bench.role` = 'variant'",
         "orderByKey": f"tags.`{records.PLACE_TAG}`",
@@ -31,7 +54,7 @@ def facets(result: Result) -> dict[str, Any]:
 
 
 def save(store: Store, result: Result) -> bool:
-    """Whether it is there now. A user may be allowed to log runs, but not to tag the experiment."""
+    """Save the view of its variants, and say whether it is there now. A user may not be allowed to."""
     with suppress(StoreError), store.reaching("save the view"):
         stored = store.client.get_experiment(result.experiment_id).tags
         name = _TAG + key(result)
@@ -50,7 +73,7 @@ def save(store: Store, result: Result) -> bool:
 
 
 def _untouched_since(view: str) -> int | None:
-    """None if the user has saved over it, which makes it theirs."""
+    """Read when we saved a view. It is None if the user has saved over it, which makes it theirs."""
     with suppress(ValueError, KeyError, TypeError):
         found = json.loads(view)
         return int(found["createdAt"]) if found["updatedAt"] == found["createdAt"] else None
@@ -75,13 +98,12 @@ def _view(result: Result) -> str:
     }
     # MLflow cuts a long run name, so a sweep's rows are known by their params.
     order = ("tags", "metrics", "params") if len(variants) == 2 else ("tags", "params", "metrics")
-    columns = [(kind, name) for kind in order for name in groups[kind]]
-    ids = [f"{kind}.`{name}`" for kind, name in columns]
-    state = facets(result) | {
-        "selectedColumns": ids,
-        "columnOrder": ids,
-        "columnWidths": {each: max(100, 30 + 8 * len(name)) for each, (_, name) in zip(ids, columns, strict=True)},
-    }
+    widths = {f"{kind}.`{name}`": max(100, 30 + 8 * len(name)) for kind in order for name in groups[kind]}
+    return _spelt(f"{result.settings.run_name or result.workload} {result.id}"[:200], result, facets(result), widths)
+
+
+def _spelt(name: str, result: Result, which_runs: dict[str, Any], widths: dict[str, int]) -> str:
+    """Write a view as MLflow's UI stores it. `widths` has its columns, in their order."""
+    state = which_runs | {"selectedColumns": list(widths), "columnOrder": list(widths), "columnWidths": widths}
     at = records.milliseconds(result.started_at)
-    name = f"{result.settings.run_name or result.workload} {result.id}"[:200]
     return json.dumps({"name": name, "createdAt": at, "updatedAt": at, "state": json.dumps(state)})

@@ -80,7 +80,10 @@ class Recorder:
         self._annotate(Effective({name: _plain(value) for name, value in settings.items()}))
 
     def describe(self, **facts: object) -> None:
-        """Add provenance, as tags `bench.<name>`. `model_revision` and `data_digest` join the fingerprint."""
+        """Add provenance, as tags `bench.<name>`. `model_revision` and `data_digest` join the fingerprint.
+
+        `data_digest` also makes an input of the MLflow run, which `data_source` names.
+        """
         for name in facts:
             check_name(name, "fact")
         self._annotate(Facts({name: str(value) for name, value in facts.items() if value is not None}))

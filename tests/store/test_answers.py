@@ -2,6 +2,7 @@
 
 import json
 
+import mlflow
 import pytest
 
 from mlflow_bench.limits import parse_gate
@@ -11,6 +12,8 @@ from mlflow_bench.store import records, views
 from mlflow_bench.store.errors import StoreError
 from mlflow_bench.store.upload import Upload
 from tests.support.results import judge, result, variant
+
+KIND, STANDING = "mlflow.experimentKind", "mlflow.sharedViewState.benchmarks"
 
 
 def send(here, name="one", gate=None, **times):
@@ -76,7 +79,48 @@ def test_old_views_make_way_but_never_one_that_the_user_saved(here, monkeypatch)
             client.set_experiment_tag("0", keys[0], edited)
     send(here, "e", a=1, b=2)
     stored = client.get_experiment("0").tags
-    assert stored.keys() == {"mlflow.sharedViewState.mine", keys[0], keys[2], keys[3]} and stored[keys[0]] == edited
+    assert stored.keys() == {KIND, STANDING, "mlflow.sharedViewState.mine", keys[0], keys[2], keys[3]}
+    assert stored[keys[0]] == edited
+
+
+def test_an_experiment_gets_a_kind_and_a_view_of_benchmarks_but_keeps_what_the_team_has(here, monkeypatch):
+    client = here.client()
+    send(here, a=1)
+    tags = client.get_experiment("0").tags
+    assert tags[KIND] == "custom_model_development"
+    columns = json.loads(json.loads(tags[STANDING])["state"])["selectedColumns"]
+    assert columns[:3] == ["tags.`bench.verdict`", "tags.`bench.gate`", "tags.`bench.best`"]
+
+    theirs = {KIND: "genai_development", STANDING: "their own"}
+    chosen = client.create_experiment("chosen", tags=theirs)
+    traced = client.create_experiment("traced")
+    client.end_trace(client.start_trace("a call", experiment_id=traced).trace_id)
+    mlflow.flush_trace_async_logging()
+    for name in ("chosen", "traced"):
+        monkeypatch.setenv("MLFLOW_EXPERIMENT_NAME", name)
+        send(here, name, a=1)
+    assert client.get_experiment(chosen).tags == theirs
+    assert client.get_experiment(traced).tags.keys() == {STANDING}
+
+
+def test_the_data_is_an_input_of_the_benchmark_and_of_each_variant_once(here):
+    facts = {
+        "a": {"data_digest": "sha256:" + "a" * 64, "data_source": "/data/chats.jsonl"},
+        "b": {"data_digest": "sha256:" + "b" * 32, "data_source": "openai/gsm8k"},
+        "c": {},
+    }
+    done = judge(result(*(variant(name, {"provenance": own}, step_ms=[1, 1]) for name, own in facts.items())), {})
+    for ended_at in (2e9, 2e9 + 1):  # As after a resume.
+        Upload(Layout(here.folder / "one")).finish(done.model_copy(update={"ended_at": ended_at}))
+
+    def inputs(run):
+        return sorted((each.dataset.name, each.dataset.digest) for each in run.inputs.dataset_inputs)
+
+    [parent], runs = here.runs("benchmark").values(), here.runs("variant")
+    assert inputs(parent) == [("chats.jsonl", "a" * 36), ("openai/gsm8k", "b" * 32)]
+    assert [inputs(runs[name]) for name in "abc"] == [inputs(parent)[:1], inputs(parent)[1:], []]
+    source = mlflow.data.get_source(runs["a"].inputs.dataset_inputs[0])
+    assert source.to_dict()["tags"] == {"mlflow.source.name": "/data/chats.jsonl"}
 
 
 def test_where_no_view_can_be_saved_the_link_still_filters_and_sorts(here, monkeypatch):

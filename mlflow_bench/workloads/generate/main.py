@@ -45,6 +45,7 @@ def prepare(case: Case[Config]) -> None:
                 variant.share(quality=str(quality.tokenize_once(config, model, case.folder)))
         variant.share(model=asdict(model), prompts=str(path))
         variant.describe(model_revision=model.revision, data_digest=prompts.digest)
+        variant.describe(data_source=config.prompt_file or "prompt")
         variant.effective(quantize=checkpoint.choose_quantization(config, model))
         try:
             engine.prepare(variant, model, prompts.longest, case.cache)

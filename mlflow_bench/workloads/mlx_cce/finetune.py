@@ -44,6 +44,7 @@ def prepare(case: Case[Config]) -> None:
             warn=variant.warn,
         )
         variant.describe(model_revision=files.revision, data_digest=text.digest)
+        variant.describe(data_source=config.dataset or "builtin")
         variant.share(model=files.path, tokens=text.path)
         paths[variant] = files.path, text.path
 

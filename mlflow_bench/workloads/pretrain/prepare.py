@@ -135,5 +135,5 @@ def _pack_text(variant: Variant[Config], files: ModelFiles, folder: Path, vocab_
         trust_remote_code=config.trust_remote_code,
     )
     check_token_ids(packed.path, vocab_size, config.model)
-    variant.describe(data_digest=packed.digest)
+    variant.describe(data_digest=packed.digest, data_source=config.dataset)
     return packed.path

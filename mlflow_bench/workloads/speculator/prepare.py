@@ -60,7 +60,8 @@ def _prepare_variant(variant: Variant[Config], flags: Flags, device: str, scratc
             f"speculators cannot build {args.speculator_type} on {args.verifier_name_or_path} with these flags: {error}"
         ) from error
     if not flags.synthetic:
-        variant.describe(data_digest=check_dataset(args, model, world_size=variant.world_size))
+        digest = check_dataset(args, model, world_size=variant.world_size)
+        variant.describe(data_digest=digest, data_source=config.text or args.data_path)
 
     logged |= {name: getattr(built, name) for name in _FROM_THE_MODEL}
     active = {name: value for name, value in logged.items() if name not in idle and value not in (None, "")}
