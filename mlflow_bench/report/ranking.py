@@ -111,7 +111,7 @@ class Sweep:
             )
         if hidden := len(self.rows) - shown:
             texts.append(f"The report has the other {words.count(hidden, 'row')}.")
-        return [Line(" ".join(texts), "note")] if texts else []
+        return [Line(text, "note") for text in texts]
 
     def endings(self) -> list[Line]:
         """Why configurations failed, were skipped or cannot be believed, each reason once."""

@@ -41,6 +41,13 @@ def table(store: Store, result: Result, *, is_saved: bool) -> str | None:
     return _page(store, f"experiments/{result.experiment_id}/runs?workflowType=machine_learning&{query}")
 
 
+def benchmarks(store: Store, experiment_id: str) -> str | None:
+    """Link to the view of all benchmarks from within the UI, whichever address a colleague reaches that at."""
+    query = f"workflowType=machine_learning&viewStateShareKey={views.STANDING}"
+    page = _page(store, f"experiments/{experiment_id}/runs?{query}")
+    return page and page[page.index("#/") :]
+
+
 def has_known_pages(store: Store) -> bool:
     return _ui(store) is not None
 

@@ -24,6 +24,7 @@ _MAY_GO_STALE = (
     "bench.gate",
     "bench.best",
     "bench.best.tied",
+    records.ANSWER_TAG,
     records.MARKS_TAG,
 )
 

@@ -22,7 +22,7 @@ from mlflow_bench.temporary import TemporaryFolder
 
 _RUN_ID = re.compile(r"(?<![0-9a-f])[0-9a-f]{32}(?![0-9a-f])")
 _FACTS_OF_THE_WORK = ("model", "model_revision", "data_digest", "imported_from", "code")
-_SERIES = ("step/", "round/", "system/", "interrupted/")
+_NO_FIGURES = ("step/", "round/", "system/", "interrupted/", "ratio/")
 _CREDENTIALS = ("MLFLOW_TRACKING_TOKEN", "MLFLOW_TRACKING_PASSWORD")
 
 
@@ -104,7 +104,7 @@ def _past_run(run: Any, ignored: set[str]) -> PastRun:
         tripped_gate=tags.get(records.GATE_TAG) == "tripped",
         memory_source=provenance.get("memory"),
         energy_source=None if energy.startswith("none") else energy,
-        metrics={name: value for name, value in run.data.metrics.items() if not name.startswith(_SERIES)},
+        metrics={name: value for name, value in run.data.metrics.items() if not name.startswith(_NO_FIGURES)},
         stages=list(_listed(tags, records.STAGES_TAG)),
         declared={name: Metric(better=better.get(name), headline=headline.get(name)) for name in better | headline},
         rounds=[Round(round=0, status="finished", observed=counts)],

@@ -16,7 +16,7 @@ from mlflow_bench.store.defaults import TAGGED_PACKAGES
 Point = tuple[str, float, int, int]
 _LONGEST_TAG = 5000
 _LONGEST_PARAM = 6000
-GATE_TAG = "bench.gate"
+ANSWER_TAG, GATE_TAG = "bench.answer", "bench.gate"
 # With a dot, which the facts that a workload describes cannot have.
 PLACE_TAG, MARKS_TAG = "bench.rank.place", "bench.rank.marks"
 IGNORED_TAG, BETTER_TAG = "bench.fingerprint.ignores", "bench.metrics.better"
@@ -37,6 +37,8 @@ def parent_tags(result: Result) -> dict[str, str]:
     tags = _common_tags(result) | {"bench.role": "benchmark", "bench.status": result.status}
     if warnings := words.warnings(result):
         tags["bench.warnings"] = "\n".join(warnings)
+    if answers := document.answer_lines(result):
+        tags[ANSWER_TAG] = answers[0].text
     if result.conclusions:
         tags["bench.verdict"] = _one_verdict({each.overall for each in result.conclusions})
     if result.gates:

@@ -9,7 +9,7 @@ from typing import Any
 
 from mlflow_bench.results.layout import Layout
 from mlflow_bench.results.model import Result, VariantResult
-from mlflow_bench.store import records, views
+from mlflow_bench.store import links, records, views
 from mlflow_bench.store.batches import Batches
 from mlflow_bench.store.connection import Store
 from mlflow_bench.store.destination import Destination
@@ -89,7 +89,7 @@ class BenchmarkRuns:
             if not self.parent.is_guest:
                 self._log_datasets(self.parent.run_id, result.variants)
             self.parent.set_status(records.RUN_STATUS[result.status], ended)
-        views.furnish(self._store, result)
+        views.furnish(self._store, result, links.benchmarks(self._store, self.parent.experiment_id))
         # Last, as artifacts may lie in a store of their own that fails by itself.
         with self._store.reaching("attach the files"):
             self._attach(result, layout)

@@ -15,29 +15,34 @@ _OURS = "bench-"
 _MOST_VIEWS = 50  # They are tags of the experiment, which every listing of experiments carries.
 _MOST_PARAMS = 6
 _LONGEST_TAG = 5000
-_STANDING = "benchmarks"
+STANDING = "benchmarks"
+_STANDING_COLUMNS = {"verdict": 120, "gate": 105, "best": 220, "answer": 640, "model": 260, "user": 120}
+_NEWEST_FIRST = {
+    "searchFilter": "tags.`bench.role` = 'benchmark'",
+    "orderByKey": "attributes.start_time",
+    "orderByAsc": False,
+}
+_DESCRIPTION = "mlflow.note.content"
 _KIND, _KIND_FOR_RUNS = "mlflow.experimentKind", "custom_model_development"
 
 
-def furnish(store: Store, result: Result) -> None:
-    """Give the experiment a view of its benchmarks, and have it open on its runs. What it has already stays."""
+def furnish(store: Store, result: Result, link: str | None) -> None:
+    """Give the experiment a view of its benchmarks, and have it open on its runs. What it has already stays.
+
+    Newer UIs open on traces whatever the kind is, and show the description there. So that gets the `link` to the view.
+    """
     with suppress(StoreError), store.reaching("tag the experiment"):
-        experiment = result.experiment_id
-        stored = store.client.get_experiment(experiment).tags
-        if _TAG + _STANDING not in stored:
-            newest_first = {
-                "searchFilter": "tags.`bench.role` = 'benchmark'",
-                "orderByKey": "attributes.start_time",
-                "orderByAsc": False,
-            }
-            widths = {"tags.`bench.verdict`": 130, f"tags.`{records.GATE_TAG}`": 120, "tags.`bench.best`": 320}
-            widths |= {"tags.`bench.model`": 260, "tags.`bench.user`": 120}
-            view = _spelt("Benchmarks", result, newest_first, widths)
-            store.client.set_experiment_tag(experiment, _TAG + _STANDING, view)
-        if not stored.get(_KIND) and not store.client.search_traces(
-            locations=[experiment], max_results=1, include_spans=False
-        ):
-            store.client.set_experiment_tag(experiment, _KIND, _KIND_FOR_RUNS)
+        client, experiment = store.client, result.experiment_id
+        stored = client.get_experiment(experiment).tags
+        if _TAG + STANDING not in stored:
+            widths = {f"tags.`bench.{name}`": width for name, width in _STANDING_COLUMNS.items()}
+            client.set_experiment_tag(experiment, _TAG + STANDING, _spelt("Benchmarks", result, _NEWEST_FIRST, widths))
+        if stored.get(_KIND) or client.search_traces(locations=[experiment], max_results=1, include_spans=False):
+            return
+        client.set_experiment_tag(experiment, _KIND, _KIND_FOR_RUNS)
+        if link and not stored.get(_DESCRIPTION):
+            text = f"Benchmarks are logged here. [See their verdicts and best configurations]({link})."
+            client.set_experiment_tag(experiment, _DESCRIPTION, text)
 
 
 def key(result: Result) -> str:

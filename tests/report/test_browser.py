@@ -64,6 +64,12 @@ def test_the_printed_links_show_the_variants_with_their_names_as_text(bench, pag
     first_row = page.locator(".ag-row[row-index='0']")
     first_row.get_by_text("best").wait_for()
     assert outcome.result["ranking"][0]["name"] in "".join(first_row.all_inner_texts())
+    # A colleague has no link, and starts from the home page.
+    page.goto("about:blank")
+    page.goto(server.uri)
+    page.get_by_role("link", name="Default").first.click()
+    page.get_by_role("link", name="See their verdicts").click()
+    page.locator(".ag-cell[col-id*='bench.best']").get_by_text(outcome.result["ranking"][0]["name"]).wait_for()
     report = open_report(page, server, outcome.result)
     assert report.locator("p").first.inner_text().startswith(f"Best: {outcome.result['ranking'][0]['name']} (")
     assert sentences[0] in report.locator("body").inner_text()

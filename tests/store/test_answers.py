@@ -9,11 +9,13 @@ from mlflow_bench.limits import parse_gate
 from mlflow_bench.report.ranking import Sweep
 from mlflow_bench.results.layout import Layout
 from mlflow_bench.store import records, views
+from mlflow_bench.store.connection import connect
 from mlflow_bench.store.errors import StoreError
+from mlflow_bench.store.reading import past_runs
 from mlflow_bench.store.upload import Upload
 from tests.support.results import judge, result, variant
 
-KIND, STANDING = "mlflow.experimentKind", "mlflow.sharedViewState.benchmarks"
+KIND, NOTE, STANDING = "mlflow.experimentKind", "mlflow.note.content", "mlflow.sharedViewState.benchmarks"
 
 
 def send(here, name="one", gate=None, **times):
@@ -28,11 +30,15 @@ def test_the_parent_has_the_answer_and_a_variant_its_place_and_ratios(here):
     [parent], runs = here.runs("benchmark").values(), here.runs("variant")
     tags = parent.data.tags
     assert (tags["bench.verdict"], tags["bench.gate"], tags["bench.best"]) == ("mixed", "tripped", "fast")
+    assert tags["bench.answer"] == "Best: fast (step_ms 50)."
     assert parent.data.metrics == pytest.approx({"best/step_ms": 50, "best/peak_memory_mib": 50})
     assert [runs[name].data.tags[records.PLACE_TAG] for name in ("fast", "a", "slow")] == ["1", "2", "3"]
     slow = runs["slow"].data.metrics
     assert slow["ratio/step_ms_ci_low"] <= slow["ratio/step_ms"] == pytest.approx(2)
     assert "ratio/step_ms" not in runs["a"].data.metrics
+    # A ratio to one benchmark's baseline means nothing in a leaderboard or a history.
+    past = list(past_runs(connect(), {"bench.role": "variant"}))
+    assert len(past) == 3 and not [name for run in past for name in run.metrics if name.startswith("ratio/")]
     assert next(iter(slow.items())) == ("round/step_ms_running_mean", pytest.approx(slow["step_ms"]))
 
 
@@ -79,7 +85,7 @@ def test_old_views_make_way_but_never_one_that_the_user_saved(here, monkeypatch)
             client.set_experiment_tag("0", keys[0], edited)
     send(here, "e", a=1, b=2)
     stored = client.get_experiment("0").tags
-    assert stored.keys() == {KIND, STANDING, "mlflow.sharedViewState.mine", keys[0], keys[2], keys[3]}
+    assert stored.keys() == {KIND, NOTE, STANDING, "mlflow.sharedViewState.mine", keys[0], keys[2], keys[3]}
     assert stored[keys[0]] == edited
 
 
@@ -96,9 +102,11 @@ def test_an_experiment_gets_a_kind_and_a_view_of_benchmarks_but_keeps_what_the_t
     traced = client.create_experiment("traced")
     client.end_trace(client.start_trace("a call", experiment_id=traced).trace_id)
     mlflow.flush_trace_async_logging()
-    for name in ("chosen", "traced"):
+    described = client.create_experiment("described", tags={NOTE: "their words"})
+    for name in ("chosen", "traced", "described"):
         monkeypatch.setenv("MLFLOW_EXPERIMENT_NAME", name)
         send(here, name, a=1)
+    assert client.get_experiment(described).tags[NOTE] == "their words"
     assert client.get_experiment(chosen).tags == theirs
     assert client.get_experiment(traced).tags.keys() == {STANDING}
 

@@ -1,4 +1,4 @@
-"""Training steps of a transformers causal model, whole or with LoRA: time, memory and energy of each stage."""
+"""Training steps of a transformers model, whole or with LoRA: time, memory and energy of each stage."""
 
 from __future__ import annotations
 
