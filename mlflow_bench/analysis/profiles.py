@@ -36,6 +36,7 @@ class Flame:
     """A frame with its time on both sides, which includes that of the frames that it called."""
 
     name: str
+    text: str = ""
     baseline: float = 0.0
     candidate: float = 0.0
     children: dict[Site, "Flame"] = field(default_factory=dict)
@@ -166,7 +167,7 @@ def _flame(ours: Profile, theirs: Profile, renamed: dict[Site, Site]) -> Flame:
             path = [root]
             for site in (profile.sites[at] for at in stack.sites):
                 site = renamed[site] if profile is ours else site
-                path.append(path[-1].children.setdefault(site, Flame(f"{_place(site)} {site.text}".strip())))
+                path.append(path[-1].children.setdefault(site, Flame(_place(site), site.text)))
             for frame in path:
                 frame.baseline += stack.time_ms if profile is ours else 0.0
                 frame.candidate += 0.0 if profile is ours else stack.time_ms

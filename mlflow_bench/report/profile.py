@@ -106,7 +106,9 @@ def flame_graph(root: Flame, *, differential: bool) -> str:
         change = frame.candidate - frame.baseline
         figure = f"{change:+.1f} ms" if differential else f"{frame.candidate:.1f} ms"
         colour = f"hsl({5 if change > 0 else 215},80%,{94 - 30 * abs(change) / largest:.0f}%)"
-        label = _cut(f"{figure} {frame.name}", int(width / _LETTER_WIDTH)) if width > 5 * _LETTER_WIDTH else ""
+        room = int(width / _LETTER_WIDTH)
+        label = _cut(f"{frame.name.rpartition('/')[2] if frame.text else frame.name} {figure} {frame.text}", room)
+        label = label if room > 5 else ""
         label = escape("".join(letter if letter.isprintable() else " " for letter in label))
         top = depth * _ROW_HEIGHT
         parts.append(

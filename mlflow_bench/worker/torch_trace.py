@@ -20,7 +20,7 @@ T = TypeVar("T")
 Node = tuple[Any, CodeType, int] | None
 Event = dict[str, Any]
 
-_MOST_MOMENTS = 2_000_000
+_MOST_MOMENTS = 1_000_000
 _ON_GPU = ("kernel", "gpu_memcpy", "gpu_memset")
 _BACKWARD = "autograd::engine::evaluate_function"
 _WRAPPERS = ("module", "_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
@@ -61,7 +61,7 @@ class Follower:
         self.modules: Timeline[str] = Timeline()
         self.calls: Counter[str] = Counter()
         self._is_own = is_own
-        self._module_call = torch.nn.Module._call_impl.__code__
+        self._module_call = torch and torch.nn.Module._call_impl.__code__
         self._names: dict[int, str] = {}
         self._node: Node = None
         self._module: str | None = None
@@ -90,8 +90,8 @@ class Follower:
 
         def moved(frame: FrameType, event: str, argument: Any) -> Any:
             self._node = caller if event == "return" else (caller, code, frame.f_lineno)
-            if len(lines.values) < _MOST_MOMENTS:
-                lines.change(self._node, time_ns())
+            if (count := len(lines.values)) <= _MOST_MOMENTS:
+                lines.change(self._node if count < _MOST_MOMENTS else None, time_ns())
             return moved
 
         return moved(frame, "line", None)
@@ -206,7 +206,7 @@ def charge(trace: dict[str, Any], follower: Follower, timed: Timeline[bool], *, 
                     charges.busy_ns[line] += until_ns - from_ns
                     busy.change(True, from_ns)
                     busy.change(False, until_ns)
-        charges.idle_ns = _while_idle(follower.lines, busy, timed)
+        charges.idle_ns = time_by_line(follower.lines, timed, busy)
     return charges
 
 
@@ -228,7 +228,8 @@ def _operators(events: list[Event]) -> Iterator[tuple[Any, _Operator]]:
         yield event["args"].get("External id", -place), callers[-1]
 
 
-def _while_idle(lines: Timeline[Node], busy: Timeline[bool], timed: Timeline[bool]) -> Counter[Node]:
+def time_by_line(lines: Timeline[Node], timed: Timeline[bool], busy: Timeline[bool]) -> Counter[Node]:
+    """How long each line ran, in ns, while `timed` was true and `busy` was not."""
     found: Counter[Node] = Counter()
     for is_timed, at_ns, end_ns in zip(timed.values, timed.times_ns, timed.times_ns[1:], strict=False):
         for is_busy, length_ns in busy.between(at_ns, end_ns) if is_timed else ():

@@ -66,7 +66,7 @@ def test_the_rows_add_up_to_the_measured_difference():
     assert isinstance(picture, Picture)
     drawn = ElementTree.fromstring(base64.b64decode(picture.uri.partition(",")[2]))
     assert {each.tag.partition("}")[2] for each in drawn} == {"rect", "text"}
-    assert any(each.text and each.text.startswith("+25.0 ms train.py:1 if a < b") for each in drawn)
+    assert any(each.text and each.text.startswith("train.py:1 +25.0 ms if a < b") for each in drawn)
 
 
 def test_more_memory_names_the_stage_and_the_line():

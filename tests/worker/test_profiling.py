@@ -85,6 +85,22 @@ def test_a_workload_without_torch_has_lines_but_none_of_its_untimed_work(bench):
     assert {"ProfilerStep#2", "encode", "dumps (__init__.py)"} <= {each["name"] for each in trace_of(bench)}
 
 
+def test_work_that_is_no_call_is_not_blamed_on_a_later_line(bench):
+    source = """
+        seen = list(range(500_000))
+        def step():
+            for key in range(-4, 0):
+                if key in seen:
+                    print("again")
+                str(key)
+        while True:
+            step()
+    """
+    bench.write("train.py", source)
+    result = bench.run("script", "--script=train.py", "--step_at=train:step", "--steps=6", *SHORT).variant("default")
+    assert explain(None, VariantResult.model_validate(result)).lines[0].text == "if key in seen:"
+
+
 def test_another_program_has_no_profile(bench):
     variant = bench.run("command", "--cmd=true", "--steps=1", *SHORT).variant("default")
     assert variant["status"] == "finished"
