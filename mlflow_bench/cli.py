@@ -25,6 +25,7 @@ _SUMMARIES = {
     "list": "List the workloads, or one workload's options.",
     "doctor": "Show what can run and be measured on this machine.",
     "compare": "Compare earlier runs with each other.",
+    "bisect": "Find the commits that made a metric worse, and the lines.",
     "rerun": "Repeat a stored benchmark at its commit, and compare the two.",
     "history": "Show a metric over time, and mark where it changed.",
     "leaderboard": "Rank stored runs across machines, commits and people.",

@@ -47,15 +47,21 @@ def conclude(plan: Plan, layout: Layout, upload: LiveUpload) -> RunOutcome:
     write_text(layout.result, result.to_json())
     if delivery := upload.finish(result):
         result = delivery.result
-    if output := plan.settings.output:
+    problems += write_output(result, plan.settings.output)
+    return RunOutcome(
+        result, layout, delivery.store if delivery else None, problems, delivery.table_link if delivery else None
+    )
+
+
+def write_output(result: Result, output: str | None) -> list[str]:
+    """Write the result to the file or folder that the user named, and say why not if that fails."""
+    if output:
         path = Path(output).expanduser()
         try:
             write_text(path / result.file_name if path.is_dir() or output.endswith(os.sep) else path, result.to_json())
         except Refusal as refusal:
-            problems.append(str(refusal))
-    return RunOutcome(
-        result, layout, delivery.store if delivery else None, problems, delivery.table_link if delivery else None
-    )
+            return [str(refusal)]
+    return []
 
 
 def run_and_show(work: Callable[[Stop], RunOutcome | str]) -> int:

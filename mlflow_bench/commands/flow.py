@@ -14,7 +14,7 @@ from mlflow_bench.record.events import End
 from mlflow_bench.redaction import redact
 from mlflow_bench.report.words import worded
 from mlflow_bench.results.journal import read_journal
-from mlflow_bench.results.layout import new_layout
+from mlflow_bench.results.layout import Layout, new_layout
 from mlflow_bench.results.replay import replay
 from mlflow_bench.runner import benchmark
 from mlflow_bench.runner.context import Context
@@ -24,10 +24,10 @@ from mlflow_bench.runner.signals import Stop
 from mlflow_bench.store.live import LiveUpload
 
 
-def run(plan: Plan, stop: Stop) -> RunOutcome:
+def run(plan: Plan, stop: Stop, layout: Layout | None = None) -> RunOutcome:
     if plan.settings.slurm:
         return cluster.run(plan, stop)
-    with benchmark.started(plan, stop, new_layout()) as context:
+    with benchmark.started(plan, stop, layout or new_layout()) as context:
         upload = upload_for(context)
         try:
             context.forker.choose(plan.cases[0].variants)  # It imports the framework while we import MLflow.

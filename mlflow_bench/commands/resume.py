@@ -11,7 +11,7 @@ from typing import Any
 import click
 
 from mlflow_bench import __version__
-from mlflow_bench.commands import Exit, cluster
+from mlflow_bench.commands import Exit, bisect, cluster
 from mlflow_bench.commands.concluding import RunOutcome, conclude, run_and_show
 from mlflow_bench.commands.dry_run import dry_run
 from mlflow_bench.commands.flow import complete, upload_for
@@ -26,7 +26,7 @@ from mlflow_bench.record.events import End, Extended, Facts, Header, PlannedCase
 from mlflow_bench.record.params import spell
 from mlflow_bench.redaction import redact_all
 from mlflow_bench.report import terminal
-from mlflow_bench.report.document import Block
+from mlflow_bench.report.document import Block, Line
 from mlflow_bench.results.completed import read_completed
 from mlflow_bench.results.journal import Busy, Journal, read_header, read_journal
 from mlflow_bench.results.layout import Layout
@@ -67,6 +67,8 @@ def command(reference: str | None, is_dry: bool, rounds: str | None) -> int:
 
 def resume(reference: str | None, stop: Stop, *, extend: bool = False) -> RunOutcome:
     layout, header, extension = _find(reference, extend)
+    if bisect.is_one(layout):
+        return bisect.resume(layout, stop)
     plan = plan_again(header)
     if plan.settings.slurm:
         return cluster.resume(plan, stop, layout, extension)
@@ -91,6 +93,8 @@ def resume(reference: str | None, stop: Stop, *, extend: bool = False) -> RunOut
 def dry_resume(reference: str | None, *, extend: bool = False) -> list[Block]:
     """What `resume` would run, as far as the benchmark's own journal knows."""
     layout, header, extension = _find(reference, extend)
+    if bisect.is_one(layout):
+        return [Line("This is a bisection. Which comparisons are left depends on their answers.")]
     events = chain(read_journal(layout.journal, steps=False), [extension] if extension else [])
     return dry_run(plan_again(header), read_completed(events))
 
@@ -116,6 +120,8 @@ def _find(reference: str | None, extend: bool) -> tuple[Layout, Header, Extended
 
 
 def _is_finished(layout: Layout) -> bool:
+    if bisect.is_one(layout):
+        return bisect.is_finished(layout)
     marks = [each for each in read_journal(layout.journal, steps=False) if isinstance(each, End | Resumed)]
     return bool(marks) and isinstance(marks[-1], End) and marks[-1].status == "finished"
 

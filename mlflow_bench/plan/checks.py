@@ -115,7 +115,7 @@ def _check_metrics(plan: Plan) -> None:
     """What can be known of the metrics that the settings name, before the workload has logged any."""
     settings, metrics = plan.settings, plan.workload.meanings
     ranking = [settings.rank_by] if settings.rank_by else []
-    require_direction(plan.gates, metrics, "gate on")
+    require_direction(parse_gate(settings.gate).thresholds, metrics, "gate on")
     require_direction(ranking, metrics, "rank by")
     named = judged_metrics(settings)
     refuse_misspelt(named, metrics)
@@ -127,9 +127,11 @@ def _check_gate(plan: Plan) -> None:
     settings = plan.settings
     budgets = parse_gate(settings.gate).budgets
     noisy = {name for name in parse_gate(settings.gate).metrics if not plan.workload.meanings[name].quality}
+    if settings.profile_on_failure and not settings.gate:
+        raise Refusal("profile_on_failure needs a gate; add one, such as --gate step_ms:5%, or use --profile")
     if settings.rounds == 1 and any(each.metric in noisy for each in budgets):
         raise Refusal("a budget cannot be judged on one round; use rounds=4 or more")
-    if not plan.gates:
+    if not parse_gate(settings.gate).thresholds:
         if settings.gate_history or (settings.gate_inconclusive and not budgets):
             raise Refusal("gate_history and gate_inconclusive need a gate; add one, such as --gate step_ms:5%")
     elif settings.gate_history:

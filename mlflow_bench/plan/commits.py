@@ -60,3 +60,22 @@ def find_commit(repository: Path, ref: str) -> Commit:
         hint = suggest(ref, ["HEAD", *known])
         raise Refusal(f"git_ref {ref!r} is no commit in {repository} (a shallow clone must fetch it); {hint}")
     return Commit(str(repository), commit)
+
+
+def chain(repository: Path, old: str, new: str) -> list[str]:
+    """List commits from where the two parted up to `new`, each a parent of the next, by first parents if possible."""
+    if not (base := git(repository, "merge-base", old, new)):
+        raise Refusal(f"{old[:10]} and {new[:10]} share no history; in a shallow clone, `git fetch --unshallow`")
+    listed = git(repository, "rev-list", "--parents", "--ancestry-path", f"{base}..{new}") or ""
+    parents = {ids[0]: ids[1:] for ids in map(str.split, listed.splitlines())}
+    found = [new]
+    while found[-1] != base:
+        found.append(next(each for each in parents[found[-1]] if each == base or each in parents))
+    return found[::-1]
+
+
+def branches(repository: Path, merge: str, parent: str) -> list[list[str]]:
+    """List the chains of commits that `merge` has and `parent` lacks. A history of its own has no start to compare."""
+    others = [each for each in (git(repository, "rev-parse", f"{merge}^@") or "").split() if each != parent]
+    found = [chain(repository, parent, each) for each in others if git(repository, "merge-base", parent, each)]
+    return [each for each in found if len(each) > 1]

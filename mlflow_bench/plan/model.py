@@ -138,7 +138,6 @@ class CasePlan:
 class Plan:
     """`preloads` has the modules to import before a fork, by the id of each variant that names any.
 
-    `gates` are the gate's limits against a baseline; its budgets stay in `settings.gate`.
     `gpu_options` are the defaults for this GPU that were added to `arguments`.
     `provenance` replaces facts that would be recorded, or removes them where it is empty.
     """
@@ -147,7 +146,6 @@ class Plan:
     cases: tuple[CasePlan, ...]
     settings: Settings
     margin: float
-    gates: dict[str, float]
     arguments: tuple[str, ...]
     warnings: list[str] = field(default_factory=list)
     preloads: dict[int, tuple[str, ...]] = field(default_factory=dict)

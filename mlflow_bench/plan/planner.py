@@ -9,7 +9,7 @@ from typing import Any
 
 from mlflow_bench import redaction
 from mlflow_bench.errors import Refusal
-from mlflow_bench.limits import parse_gate, percentage
+from mlflow_bench.limits import percentage
 from mlflow_bench.plan import checks, commits
 from mlflow_bench.plan.defaults import adapted, gpu_options
 from mlflow_bench.plan.expansion import Overrides, check_size, last, make_cases, make_variants, read_axes
@@ -187,8 +187,7 @@ def _assemble(workload: WorkloadSpec, layers: list[RawOptions], request: Request
     warnings = _without_effect(workload, overridden, cases, variants) + _secrets(planned)
     margin = percentage(settings.margin, "margin")
     warnings += checks.thin_percentiles(settings, planned)
-    gates = parse_gate(settings.gate).thresholds
-    return Plan(workload, tuple(planned), settings, margin, gates, request.arguments, warnings)
+    return Plan(workload, tuple(planned), settings, margin, request.arguments, warnings)
 
 
 def _for_search(workload: WorkloadSpec, name: str, layers: list[RawOptions]) -> WorkloadSpec:

@@ -27,15 +27,6 @@ def case_label(values: Mapping[str, object]) -> str:
     return ", ".join(f"{name}={spell(value)}" for name, value in values.items())
 
 
-def values_apart(first: str, second: str) -> tuple[str, str] | None:
-    """Two labels of `name=value` parts, without the parts that they share. None unless they have the same names."""
-    ours, theirs = first.split(", "), second.split(", ")
-    if [part.partition("=")[:2] for part in ours] != [(part.partition("=")[0], "=") for part in theirs]:
-        return None
-    apart = [(a, b) for a, b in zip(ours, theirs, strict=True) if a != b]
-    return (", ".join(a for a, _ in apart), ", ".join(b for _, b in apart)) if apart else (first, second)
-
-
 def shorten_pair(first: str, second: str) -> tuple[str, str]:
     """Two long labels, such as command lines, without the words at both ends that they share."""
     a, b = first.split(" "), second.split(" ")

@@ -93,6 +93,7 @@ class Settings:
     profile: bool = setting(
         False, "run one more trial of each variant under a profiler; it does not count in the timings"
     )
+    profile_on_failure: bool = setting(False, "profile only if the gate fails, so that the result shows the cause")
     output: str | None = setting(None, "also write the result as JSON to this file or folder")
     save_code: bool = setting(
         False, "also store your uncommitted changes, so that `mlflow-bench rerun` can repeat them"

@@ -6,7 +6,7 @@ from itertools import groupby
 from mlflow_bench.record.metrics import Metrics, split_statistic
 from mlflow_bench.record.params import shorten_pair
 from mlflow_bench.record.settings import logged_value
-from mlflow_bench.report import words
+from mlflow_bench.report import bisect, words
 from mlflow_bench.report.blocks import WIDTH, Block, Folded, Heading, Line, Table, first_lines
 from mlflow_bench.report.profile import profile_blocks
 from mlflow_bench.report.ranking import Sweep
@@ -118,6 +118,8 @@ def verdict_lines(result: Result, label: str) -> list[Line]:
 
 def answer_lines(result: Result) -> list[Line]:
     """What a result begins with: a sweep's best, or else every case's verdicts."""
+    if result.bisect:
+        return bisect.answer_lines(result, result.bisect)
     if sweep := Sweep.of(result):
         # Two configurations are also a pair.
         pair = [Line(each.text, each.overall) for each in result.conclusions if len(sweep.rows) == 2]
@@ -200,6 +202,8 @@ def circumstances(result: Result) -> dict[str, str]:
 
 def _figures(result: Result, width: int | None) -> list[Block]:
     """What supports the answer: a sweep's table, or else each case's. That of a sweep fits on one screen."""
+    if result.bisect:
+        return [*bisect.comparisons(result.bisect), *warning_lines(result, _FEW)]
     if (sweep := Sweep.of(result)) is None:
         return [*(each for label in result.cases() for each in case_blocks(result, label)), *warning_lines(result)]
     table = sweep.table(ROWS_SHOWN, width)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from mlflow_bench.record.params import spell
-from mlflow_bench.report import document, plots, words
+from mlflow_bench.report import bisect, document, plots, words
 from mlflow_bench.report.blocks import Block, Code, Folded, Heading, Line, Picture, Table
 from mlflow_bench.report.output import Document, rows_of_results
 from mlflow_bench.report.plots import pictures
@@ -30,7 +30,13 @@ def report(result: Result) -> list[Block]:
     """The first screen has the answer, where it was measured, and one picture. The details fold away."""
     sweep = Sweep.of(result)
     where = Line(" · ".join(f"{name}: {value}" for name, value in document.circumstances(result).items()), "note")
-    blocks = _of_sweep(sweep, where) if sweep else _of_pair(result, where)
+    blocks: list[Block]
+    if found := result.bisect:
+        blocks = [*document.answer_lines(result), where, *bisect.comparisons(found)]
+        blocks += pictures({"Along the commits": plots.along_commits(found)})
+        blocks += [*document.warning_lines(result), *_each_case(result)]
+    else:
+        blocks = _of_sweep(sweep, where) if sweep else _of_pair(result, where)
     provenance = [row for row in result.provenance.items() if row[0] != "command"]
     blocks.append(Folded("Provenance", [Table(["what", "value"], provenance)]))
     if command := result.provenance.get("command"):

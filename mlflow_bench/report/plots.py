@@ -13,6 +13,7 @@ from typing import Any
 import matplotlib
 from matplotlib.figure import Figure
 
+from mlflow_bench.analysis.bisect import levels
 from mlflow_bench.analysis.compare import interval
 from mlflow_bench.analysis.history import Series
 from mlflow_bench.errors import Refusal
@@ -21,6 +22,7 @@ from mlflow_bench.report import words
 from mlflow_bench.report.blocks import Picture
 from mlflow_bench.report.document import headlines
 from mlflow_bench.report.ranking import Sweep, label_of, what_differs
+from mlflow_bench.results.bisect import Bisect
 from mlflow_bench.results.model import Comparison, Result, Round, VariantResult
 from mlflow_bench.results.soundness import problems, shared_meanings
 
@@ -259,6 +261,27 @@ def history(series: Series) -> Figure | None:
             )
     axes.set(xlabel="run, oldest first", ylabel=series.metric + words.per(series.per))
     axes.xaxis.get_major_locator().set_params(integer=True)
+    return figure
+
+
+@styled
+def along_commits(found: Bisect) -> Figure:
+    """The metric at each commit that was measured, against the good one."""
+    known = levels(found)
+    points = {at: known[commit] for at, commit in enumerate(found.commits) if commit in known}
+    figure, axes = _new(2.8)
+    drawn = {"measured": axes.plot(points.keys(), points.values(), "o-", color=_TONES["same"], markersize=4)[0]}
+    places = {commit: at for at, commit in enumerate(found.commits)}
+    for culprit in found.culprits:
+        if culprit.before in places and culprit.commit in places:
+            span = places[culprit.before], places[culprit.commit]
+            drawn["got worse"] = axes.axvspan(*span, color=_TONES["worse"], alpha=0.2, linewidth=0)
+    if skipped := [places[each] for each in found.skipped if each in places]:
+        drawn["skipped"] = axes.plot(skipped, [1] * len(skipped), "x", color=_TONES["inconclusive"])[0]
+    named = {0, len(found.commits) - 1, *(places[each.commit] for each in found.culprits if each.commit in places)}
+    axes.set_xticks(sorted(named), [found.commits[at][:7] for at in sorted(named)], rotation=45, ha="right")
+    axes.set(xlabel="commits, oldest first", ylabel=f"{_short(found.metric)}, against the first")
+    _legend(figure, list(drawn.values()), list(drawn))
     return figure
 
 

@@ -43,12 +43,17 @@ class Layout:
         return self.derived / "scaling.png"
 
     @property
+    def along_commits(self) -> Path:
+        return self.derived / "bisect.png"
+
+    @property
     def outputs(self) -> Path:
         return self.folder / "output"
 
     def attachments(self) -> list[Path]:
         """What goes on the parent run."""
-        return [each for each in (self.result, self.report, self.scaling, self.journal, self.outputs) if each.exists()]
+        files = (self.result, self.report, self.scaling, self.along_commits, self.journal, self.outputs)
+        return [each for each in files if each.exists()]
 
     def output(self, variant: int, round: int) -> Path:
         return self.outputs / f"variant-{variant}" / f"round-{round}.txt"

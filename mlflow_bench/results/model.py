@@ -13,6 +13,7 @@ from mlflow_bench.record.events import SCHEMA, Cause, Status
 from mlflow_bench.record.metrics import Better, Metric, Metrics
 from mlflow_bench.record.profile import Profile
 from mlflow_bench.record.settings import Settings
+from mlflow_bench.results.bisect import Bisect
 from mlflow_bench.results.soundness import Problem, contests
 
 Verdict = Literal["better", "worse", "same", "inconclusive"]
@@ -338,6 +339,7 @@ class Result(_Model):
     pareto_of: tuple[str, str] | None = None
     ranking: list[Ranked] = []
     largest: list[Largest] = []
+    bisect: Bisect | None = None
     variants: list[VariantResult]
 
     def ranked(self) -> list[tuple[Ranked, VariantResult]]:

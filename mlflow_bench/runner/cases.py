@@ -115,7 +115,8 @@ class Cases:
                     return False
             look = self._look(ids, done) if done == look.until and fewest < most else Look(done, [], done, variants=ids)
             context.journal.append(look)
-        for case in cases if settings.profile else ():
+        gates = judge(self._so_far(ids, look.done)).gates if settings.profile_on_failure else []
+        for case in cases if settings.profile or any(each.fails for each in gates) else ():
             if lacking := [each for each in case.lacking(look.done, ids) if each not in completed.profiled]:
                 context.progress.expect(lacking, look.done, look.done, look.done)
                 self._run(context, case, look.done, lacking, profiled=True)

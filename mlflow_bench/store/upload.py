@@ -70,5 +70,7 @@ def _write_files(result: Result, layout: Layout) -> None:
     from mlflow_bench.report import html, plots
 
     output.write(html.of_result(result), layout.report)
-    if scaling := plots.scaling(result):
+    if result.bisect:
+        plots.save(plots.along_commits(result.bisect), layout.along_commits)
+    elif scaling := plots.scaling(result):
         plots.save(scaling, layout.scaling)

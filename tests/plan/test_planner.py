@@ -7,6 +7,7 @@ from itertools import pairwise
 import pytest
 
 from mlflow_bench import Refusal
+from mlflow_bench.limits import parse_gate
 from mlflow_bench.plan.model import Parameter
 from mlflow_bench.plan.options import RawValue, coerce, parse_arguments
 from mlflow_bench.plan.planner import make_plan, plan_from_arguments
@@ -223,7 +224,7 @@ def test_another_interpreter_is_told_to_install_the_framework_alone(tmp_path):
 
 
 def test_a_second_gate_adds_to_the_first():
-    assert plan(TOY, "--gate=step_ms:5%", "--gate=peak_memory_mib:2%").gates == {
+    assert parse_gate(plan(TOY, "--gate=step_ms:5%", "--gate=peak_memory_mib:2%").settings.gate).thresholds == {
         "step_ms": 0.05,
         "peak_memory_mib": 0.02,
     }

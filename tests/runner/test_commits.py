@@ -95,7 +95,8 @@ def test_the_gate_example_fails_a_slower_commit_and_passes_a_comment(bench, repo
     commit(bench, {"src/mylib/core.py": CORE.format(edition=1, seconds=0.06)})
     failed = gate()
     assert failed.returncode == 3, failed.stdout + failed.stderr
-    assert "gate FAILED on step_ms:5%" in (bench.folder / "benchmark.md").read_text()
+    comment = (bench.folder / "benchmark.md").read_text()
+    assert "gate FAILED on step_ms:5%" in comment and "core.py:" in comment and "core.py:" not in passed.stdout
 
 
 def test_a_commit_keeps_its_own_defaults_unless_the_user_sets_them(bench, repository):
