@@ -57,7 +57,8 @@ def write_trace(rows: int) -> Iterator[dict]:
 def arrivals(options: argparse.Namespace) -> None:
     rows = list(write_trace(3000))
     with mock("--log=sent.jsonl") as url:
-        run("serve", f"--url={url}", "--prompt_file=trace.jsonl", "--tokenizer=.", "--replay=1", "--rounds=1")
+        variant = run("serve", f"--url={url}", "--prompt_file=trace.jsonl", "--tokenizer=.", "--replay=1", "--rounds=1")
+    print(*(f"{name}={variant['metrics'].get(name, 0):.1f}" for name in ("client_cpu_percent", "client_lag_ms")))
     sent = [json.loads(line) for line in Path("sent.jsonl").read_text().splitlines()[-len(rows) :]]
     words = [each["messages"][0]["content"].split() for each in sent]
     by_lengths = {(len(own), each["max_tokens"]): (each["at_s"], own) for each, own in zip(sent, words, strict=True)}

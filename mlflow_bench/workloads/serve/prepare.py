@@ -74,7 +74,7 @@ def _describe_traffic(variant: Variant[Config], traffic: Traffic) -> None:
     for name in ("temperature", "top_p", "top_k"):
         if name in traffic.own_fields and getattr(config, name) != getattr(Config, name):
             raise Refusal(f'the rows set {name} themselves; to replace it, use extra_body={{"{name}": ...}}')
-    variant.describe(data_digest=traffic.digest)
+    variant.describe(data_digest=traffic.digest, data_source=config.prompt_file or config.dataset or "prompts")
     variant.effective(concurrency=None if config.is_open_loop else config.concurrency or CONCURRENCY)
     if not lengths and "new_tokens" not in traffic.own_fields:
         variant.effective(new_tokens=NEW_TOKENS)
