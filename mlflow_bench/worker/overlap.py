@@ -21,6 +21,7 @@ from mlflow_bench.errors import Refusal
 T = TypeVar("T")
 _TICK_S = 0.01
 _PROGRESS_S = 1.0
+_MOST_AT_ONCE = 100
 _MOST_GAPS = 10_000
 # How much of a replay a warm-up step plays.
 _OPENING_S = 4.0
@@ -73,7 +74,7 @@ class Finished(Generic[T]):
     Attributes:
         time_s: From the end of the step before to the end of the last of these calls.
         in_flight: Calls that were due and unfinished at that moment.
-        lag_ms: How long the event loop kept an event waiting, on average.
+        lag_ms: How long the event loop kept an event or a call that was due waiting, on average.
         cpu_s: The CPU time of the event loop. Near `time_s`, the client limits the load.
     """
 
@@ -138,11 +139,12 @@ class _Driver(Generic[T]):
         self._tasks: set[asyncio.Task[None]] = set()
         self._stopped = False
         self._indexes = itertools.count()
+        self._overdue = itertools.count(1)
         self._users = itertools.count()
         self._open: dict[int, None] = {}  # In the order of their indexes.
         self._calls: list[Call[T]] = []
         self._failed = self._cuts = 0
-        self._start_s = self._start_cpu_s = self._waited_s2 = 0.0
+        self._start_s = self._start_cpu_s = self._waited_s2 = self._late_s = 0.0
 
     async def run(self, within: AbstractAsyncContextManager[Any] | None, stop: Awaitable[object]) -> None:
         async with AsyncExitStack() as stack:
@@ -193,7 +195,7 @@ class _Driver(Generic[T]):
             for gap in gaps:
                 self._spawn(self._serve_user(next(self._users), due_s))
                 due_s += gap * scale_s
-                await _sleep_until(due_s)
+                await self._wait_unless_behind(due_s)
 
     async def _replay(self, times_s: Sequence[float]) -> None:
         opening = min(bisect(times_s, times_s[0] + _OPENING_S), len(times_s) // self._measured)
@@ -216,9 +218,14 @@ class _Driver(Generic[T]):
 
         self._begin_step(start_s := time.perf_counter())
         for index, at_s in enumerate(times_s, first):
-            await _sleep_until(due_s := start_s + at_s - times_s[0])
+            await self._wait_unless_behind(due_s := start_s + at_s - times_s[0])
             self._spawn(serve(index, due_s))
         await over.wait()
+
+    async def _wait_unless_behind(self, due_s: float) -> None:
+        """A busy loop that began one call in each of its passes would never catch up."""
+        if time.perf_counter() < due_s or not next(self._overdue) % _MOST_AT_ONCE:
+            await _sleep_until(due_s)
 
     async def _serve_user(self, user: int, due_s: float) -> float:
         """Make a call and those that follow from it. Returns the pause after the last."""
@@ -231,6 +238,7 @@ class _Driver(Generic[T]):
     async def _call(self, work: Callable[[], Awaitable[T | Outcome[T]]], due_s: float) -> Outcome[T]:
         index, ahead = next(self._indexes), len(self._open)
         self._open[index] = None
+        self._late_s += time.perf_counter() - due_s
         value = await work()
         end_s = time.perf_counter()
         outcome = value if isinstance(value, Outcome) else Outcome(value)
@@ -250,13 +258,13 @@ class _Driver(Generic[T]):
 
     def _cut(self, end_s: float) -> None:
         time_s = end_s - self._start_s
-        lag_ms, cpu_s = 1000 * self._waited_s2 / time_s, time.thread_time() - self._start_cpu_s
-        self.steps.put(Finished(self._calls, time_s, len(self._open), lag_ms, cpu_s))
+        lag_ms = 1000 * max(self._waited_s2 / time_s, self._late_s / (len(self._calls) + len(self._open)))
+        self.steps.put(Finished(self._calls, time_s, len(self._open), lag_ms, time.thread_time() - self._start_cpu_s))
         self._cuts += 1
         self._begin_step(end_s)
 
     def _begin_step(self, start_s: float) -> None:
-        self._calls, self._failed = [], 0
+        self._calls, self._failed, self._late_s = [], 0, 0.0
         self._start_s, self._start_cpu_s, self._waited_s2 = start_s, time.thread_time(), 0.0
 
     async def _watch_lag(self) -> None:
