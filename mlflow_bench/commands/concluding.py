@@ -100,6 +100,7 @@ def _show(outcome: RunOutcome) -> None:
             link = links.side_by_side(store, result.experiment_id, run_ids)
             pages["Side by side"] = f"{link} ({label})" if link and label else link
             if len(result.cases()) == 1:
-                pages["Curves"] = links.curves(store, result.experiment_id, run_ids)
+                series = links.telling_series(result.best or result.variants[0])
+                pages["Curves"] = links.curves(store, result.experiment_id, run_ids, series)
         lines += [Line(f"{title + ':':<15}{link}") for title, link in pages.items() if link]
     terminal.show([*document.summary(result), *lines])

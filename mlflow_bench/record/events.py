@@ -298,12 +298,16 @@ class RankCount(VariantEvent, kind="ranks"):
 
 @dataclass(frozen=True)
 class Tried(VariantEvent, kind="tried"):
-    """A value in the search for the largest. `too_large`: its `problem` was memory, a limit or a refusal."""
+    """A value in the search for the largest. `too_large`: its `problem` was memory, a limit or a refusal.
+
+    Under a load, `metrics` has the times and rates that it gave, for the curve of throughput against latency.
+    """
 
     value: float
     problem: str | None
     too_large: bool
     cause: Cause | None = None
+    metrics: dict[str, float] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

@@ -26,6 +26,8 @@ class Metric:
             `sum`: added up within a step and over ranks, and reported per step. This is for work and counts.
             `rate`: total work over total time, over ranks, steps and rounds.
         quality: It scores what was computed, so it is recorded in one round and has no noise. The verdict states it.
+        explains: It is a row of every summary, as it tells why a headline differs, but it decides nothing.
+        limit: The bound that the workload holds its values to. Rankings always show it, and plots draw the bound.
     """
 
     unit: str | None = None
@@ -33,6 +35,8 @@ class Metric:
     headline: bool | None = None
     merge: Merge | None = None
     quality: bool | None = None
+    explains: bool | None = None
+    limit: float | None = None
 
     def __post_init__(self) -> None:
         switch = (True, False)
@@ -152,7 +156,7 @@ class Metrics:
     def __getitem__(self, key: str) -> Metric:
         base, statistic = split_statistic(key)
         if statistic:
-            metric = (_NO_VERDICT if statistic == "sd" else Metric(headline=False)).over(self[base])
+            metric = (_NO_VERDICT if statistic == "sd" else Metric(headline=False, explains=False)).over(self[base])
         elif self.is_stage(key):
             # Work may move between stages, so only their sum, the step, decides.
             metric = replace(_defaults(key), headline=False)
@@ -185,7 +189,7 @@ class Metrics:
 
     def is_summarized(self, key: str) -> bool:
         """Whether a summary shows it: the headlines, and what explains them."""
-        if self[key].headline or self[key].quality:
+        if self[key].headline or self[key].quality or self[key].explains:
             return True
         if key in ("step_ms", "step_ms_median", "first_step_s", "estimated_energy_j_per_step"):
             return not self.is_under_load

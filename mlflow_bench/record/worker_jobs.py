@@ -28,6 +28,7 @@ class VisibleSettings:
     nproc: int = 1
     nnodes: int = 1
     git_ref: str | None = None
+    within: str | None = None
     judged_metrics: Sequence[str] = ()
 
     @property

@@ -123,7 +123,9 @@ def answer_lines(result: Result) -> list[Line]:
     if sweep := Sweep.of(result):
         # Two configurations are also a pair.
         pair = [Line(each.text, each.overall) for each in result.conclusions if len(sweep.rows) == 2]
-        return [sweep.answer(), *pair, *largest_lines(result, _FEW), *_way_on(result)]
+        found = largest_lines(result, _FEW)
+        is_told = found and len(sweep.rows) == 1 and sweep.rows[0].fits  # The search's value is the whole answer.
+        return [*([] if is_told else [sweep.answer()]), *pair, *found, *_way_on(result)]
     lines = [
         Line(f"{label}: {line.text}" if label else line.text, line.tone)
         for label in result.cases()
@@ -149,10 +151,14 @@ def largest_lines(result: Result, most: int | None = None) -> list[Line]:
     """What `largest` found. A variant for which nothing fits says so in its own reason."""
     lines = []
     for each in (each for each in result.largest if each.value is not None):
+        whose = f" of {each.name}" if len(result.variants) > 1 else ""
         where = f" ({each.case_label})" if each.case_label else ""
-        text = f"Largest {each.parameter} of {each.name}{where}: {each.value:,} ({words.shortened(each.limit, 160)})"
+        own = next((v.metrics for v in result.cases()[each.case_label] if v.name == each.name), {})
+        cost = own.get("cost_per_million_tokens")
+        found = f"{each.value:,}" + (f", at {words.number(cost)} per million tokens" if cost else "")
+        text = f"Largest {each.parameter}{whose}{where}: {found}. Limit: {words.shortened(each.limit, 160)}"
         tried = ", ".join(f"{value:,}{'' if fits else ' (no)'}" for value, fits in each.tried)
-        lines.append(Line(f"{text}. Tried: {tried}." if tried else text))
+        lines.append(Line(f"{text}. Tried: {tried}." if tried else f"{text}."))
     return first_lines(lines, most, "such limits")
 
 
@@ -208,11 +214,15 @@ def _figures(result: Result, width: int | None) -> list[Block]:
         return [*(each for label in result.cases() for each in case_blocks(result, label)), *warning_lines(result)]
     table = sweep.table(ROWS_SHOWN, width)
     blocks: list[Block] = [Heading(f"{result.workload}: {sweep.title}"), table, *sweep.notes(len(table.rows))]
+    # Under a load a pair is ranked unasked, and the ranking has no room for the figures that explain it.
+    is_pair = len(result.variants) == 2 and bool(result.conclusions) and result.variants[0].meanings.is_under_load
     for label, variants in result.cases().items():
-        if profile := profile_blocks(variants):
+        if is_pair:
+            blocks += case_blocks(result, label)
+        elif profile := profile_blocks(variants):
             blocks += [Heading(label or result.workload), *profile]
     blocks += first_lines(sweep.endings(), _FEW, "reasons") + warning_lines(result, _FEW - 1)
-    if 0 < len(result.conclusions) <= _PAIRS_IN_A_COMMENT:
+    if 0 < len(result.conclusions) <= _PAIRS_IN_A_COMMENT and not is_pair:
         pairs = [
             each for label in result.cases() for each in (*case_blocks(result, label), *verdict_lines(result, label))
         ]

@@ -4,7 +4,8 @@ import base64
 import io
 import math
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
 from statistics import fmean, geometric_mean
@@ -17,14 +18,15 @@ from mlflow_bench.analysis.bisect import levels
 from mlflow_bench.analysis.compare import interval
 from mlflow_bench.analysis.history import Series
 from mlflow_bench.errors import Refusal
-from mlflow_bench.record.metrics import split_statistic
+from mlflow_bench.limits import ranking_limits
+from mlflow_bench.record.metrics import samples_needed, split_statistic
 from mlflow_bench.report import words
 from mlflow_bench.report.blocks import Picture
 from mlflow_bench.report.document import headlines
 from mlflow_bench.report.ranking import Sweep, label_of, what_differs
 from mlflow_bench.results.bisect import Bisect
 from mlflow_bench.results.model import Comparison, Result, Round, VariantResult
-from mlflow_bench.results.soundness import problems, shared_meanings
+from mlflow_bench.results.soundness import breaches, problems, shared_meanings
 
 # Users' names are never read as mathematics, and stay text that the browser's own fonts draw.
 _STYLE: Any = {
@@ -46,6 +48,7 @@ _MOST_LINES = len(_MARKERS)
 _MOST_PANELS = 10
 _MOST_LABELS = 20
 _MOST_POINTS = 1000
+_WIDE_RANGE = 20  # Past this ratio, an axis is logarithmic.
 _LOADS = ("concurrency", "rate")  # As `Load` names them.
 _Curve = tuple[Sequence[float], Sequence[float]]
 styled = matplotlib.rc_context(_STYLE)
@@ -203,40 +206,90 @@ def scaling(result: Result) -> Figure | None:
     return figure
 
 
+@dataclass(frozen=True)
+class _Level:
+    """One point of a load's curve. It `holds` if it is sound and within the limits."""
+
+    load: float
+    metrics: Mapping[str, float]
+    holds: bool
+
+
 @styled
 def load_curves(result: Result) -> Figure | None:
-    """Throughput against each headline time, over the levels of a load. Each point is labelled with its level."""
+    """Throughput against the tail of each main time, over a load's levels or a search, with the limits as lines."""
     shown = [each for each in result.variants if each.status == "finished" and each.metrics]
-    axis = _numeric_axis(shown, first=_LOADS)
-    if axis is None or not (meanings := shared_meanings(*shown)).is_under_load:
+    axis = result.largest[0].parameter if result.largest else _numeric_axis(shown, first=_LOADS)
+    if axis is None or not shown or not (meanings := shared_meanings(*shown)).is_under_load:
         return None
-    main = [name for name in dict.fromkeys(n for each in shown for n in each.metrics) if meanings[name].headline]
-    rates = sorted((n for n in main if meanings[n].merge == "rate"), key=lambda name: name != "tokens_per_s")
-    if not (rates and (times := [name for name in main if meanings[name].is_time][:2])):
+    lines = _levels(result, shown, axis)
+    levels = [level for line in lines.values() for level in line]
+    measured = [name for name in levels[0].metrics if all(name in each.metrics for each in levels)]
+    rates = sorted((n for n in measured if meanings[n].merge == "rate"), key=lambda name: name != "tokens_per_s")
+    bounds = {name: meanings[name].limit for name in measured if name in meanings.declared}
+    bounds |= {each.metric: each.bound for each in ranking_limits(result.settings)}
+    limited = [name for name in measured if meanings[name].is_time and bounds.get(name) is not None]
+    main = [*limited, *(name for name in measured if meanings[name].is_time and meanings[name].headline)]
+    if not (rates and (times := list({split_statistic(name)[0]: None for name in main})[:2])):
         return None
-    lines = _lines_along(shown, axis)
     names = list(lines)[:_MOST_LINES]
     figure = Figure(figsize=(_WIDTH, 2.6 + 0.1 * len(names)), layout="constrained")
-    for axes, time in zip(figure.subplots(1, len(times), sharey=True, squeeze=False)[0], times, strict=True):
-        drawn = {}
+    drawn = {}
+    for axes, base in zip(figure.subplots(1, len(times), sharey=True, squeeze=False)[0], times, strict=True):
+        # The statistic that a limit names, or else the highest percentile that has enough samples.
+        samples = min(each.fewest_samples(base) or 1 for each in shown)
+        tails = [name for name in (f"{base}_p99", f"{base}_p95", f"{base}_p90") if samples >= samples_needed(name)]
+        named = [each.metric for each in ranking_limits(result.settings) if split_statistic(each.metric)[0] == base]
+        time = next(name for name in (*named, *tails, base) if name in measured or name == base)
         for number, name in enumerate(names):
             xs, ys = ([each.metrics.get(metric, math.nan) for each in lines[name]] for metric in (time, rates[0]))
             style: dict[str, Any] = {"marker": _MARKERS[number], "linestyle": _DASHES[number % 3], "linewidth": 1.2}
             [drawn[name]] = axes.plot(xs, ys, color=f"C{number}", markersize=4, **style)
+            labelled = {each.load for each in lines[name] if len(levels) <= _MOST_LABELS or each is lines[name][-1]}
+            if result.largest:  # A search's values crowd around its answer.
+                labelled = {lines[name][0].load, max((each.load for each in lines[name] if each.holds), default=0)}
             for each, point in zip(lines[name], zip(xs, ys, strict=True), strict=True):
-                if problems(None, each):
-                    [drawn["in doubt"]] = axes.plot(*point, "o", color=_TONES["worse"], fillstyle="none", markersize=10)
-                if len(shown) <= _MOST_LABELS or each is lines[name][-1]:
+                if not each.holds:
+                    ring: dict[str, Any] = {"color": _TONES["worse"], "fillstyle": "none", "markersize": 10}
+                    [drawn["in doubt or over a limit"]] = axes.plot(*point, "o", **ring)
+                if each.load in labelled:
                     place = {"xytext": (5, 4 if number % 2 else -10), "textcoords": "offset points"}
-                    axes.annotate(f"{_at(each, axis):g}", point, color=f"C{number}", fontsize=8, **place)
-        axes.update_datalim([(0, 0)])
-        axes.margins(0.12)
-        axes.set(xlabel=f"mean {_short(time)}", xlim=(0, None))
-    figure.axes[0].set(ylabel=_short(rates[0]), ylim=(0, None))
+                    axes.annotate(f"{each.load:g}", point, color=f"C{number}", fontsize=8, **place)
+        if (bound := bounds.get(time) or meanings[base].limit) is not None:
+            drawn["limit"] = axes.axvline(bound, color=_TONES["worse"], linestyle="--", linewidth=0.8)
+        values = [each.metrics[time] for each in levels if each.metrics.get(time)]
+        if values and max(values) > _WIDE_RANGE * min(values):
+            axes.set_xscale("log")
+            axes.xaxis.set_major_formatter("{x:,g}")
+            axes.xaxis.set_minor_formatter("")
+        else:
+            axes.update_datalim([(0, 0)], updatey=False)
+            axes.margins(0.12)
+            axes.set(xlim=(0, None))
+        axes.set(xlabel=_short(f"mean {time}" if time == base else time))
+    top = max(each.metrics[rates[0]] for each in levels)
+    figure.axes[0].set(ylabel=_short(rates[0]), ylim=(0, 1.12 * top or None))
     cut = f"; the first {len(names)} of {len(lines)} curves" * (len(lines) > len(names))
     figure.supxlabel(f"The labels give {axis}{cut}. Up and to the left is better.", fontsize=9)
     _legend(figure, list(drawn.values()), list(drawn))
     return figure
+
+
+def _levels(result: Result, shown: Sequence[VariantResult], axis: str) -> dict[str, list[_Level]]:
+    """A variant whose load was searched has a curve of its own, through the values that were tried."""
+    limits = ranking_limits(result.settings)
+    searches = {(each.case_label, each.name): each for each in result.largest}
+    lines = {}
+    for name, variants in _lines_along(shown, axis).items():
+        levels: dict[float, _Level] = {}
+        for each in variants:
+            if search := searches.get((each.case_label, each.name)):
+                fits = dict(search.tried)
+                levels |= {load: _Level(load, metrics, fits[load]) for load, metrics in search.figures}
+            holds = not (problems(None, each) or breaches(limits, each))
+            levels[_at(each, axis)] = _Level(_at(each, axis), each.metrics, holds)
+        lines[name] = [levels[load] for load in sorted(levels)]
+    return lines
 
 
 @styled

@@ -170,7 +170,10 @@ class Sweep:
         variants = [row.variant for row in self.rows]
         meanings, measured = shared_meanings(*variants), dict.fromkeys(n for v in variants for n in v.metrics)
         limited = [each.metric for each in ranking_limits(self.result.settings)]
-        needed = dict.fromkeys([self.rank_by, *limited, *(self.result.pareto_of or ["peak_memory_mib"])])
+        limited += [name for name in measured if meanings[name].limit is not None and name in meanings.declared]
+        # A server takes its memory as it starts, whatever the load.
+        traded = ["cost_per_million_tokens"] if meanings.is_under_load else self.result.pareto_of or ["peak_memory_mib"]
+        needed = dict.fromkeys([self.rank_by, *limited, *traded])
         headlines = [name for name in measured if meanings[name].headline]
         headlines.sort(key=lambda name: (name != "cost_per_million_tokens", name in BUILT_IN))
         names = [name for name in dict.fromkeys([*needed, *self._traded, *headlines]) if name in measured]

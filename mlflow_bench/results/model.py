@@ -298,6 +298,7 @@ class Largest(_Model):
     """What the search found for one variant. `value` is None if none fits. `limit` says what bars the next value.
 
     `tried` has each value in its turn, and whether it fitted. One that did not hold in the rounds is there again.
+    Under a load, `figures` has the times and rates at those values.
     """
 
     name: str
@@ -307,6 +308,7 @@ class Largest(_Model):
     value: int | float | None
     limit: str
     tried: list[tuple[int | float, bool]] = []
+    figures: list[tuple[int | float, dict[str, float]]] = []
 
 
 class Result(_Model):

@@ -126,6 +126,7 @@ def replay(events: Iterable[Event]) -> Result:
                 value=found.value,
                 limit=found.limit,
                 tried=[(each.value, each.problem is None) for each in of_variants[planned["id"]].all(Tried)],
+                figures=[(each.value, each.metrics) for each in of_variants[planned["id"]].all(Tried) if each.metrics],
             )
             for case in header.cases
             for planned in case["variants"]

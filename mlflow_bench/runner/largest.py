@@ -18,6 +18,7 @@ from mlflow_bench.limits import Budget, ranking_limits
 from mlflow_bench.plan.model import CasePlan, Plan, VariantPlan
 from mlflow_bench.probes.host import available_memory_mib
 from mlflow_bench.record.events import LargestFound, Tried, Warned
+from mlflow_bench.record.metrics import samples_needed, split_statistic
 from mlflow_bench.report import words
 from mlflow_bench.results.journal import Journal, read_journal
 from mlflow_bench.results.layout import Layout
@@ -77,7 +78,7 @@ def find_largest(
         context.progress.trying(variant, f"{name}={value}")
         tried = tries[value] = _try(context, case, variant.with_param(name, value), value)
         context.journal.append(tried)
-        context.progress.tried(variant, tried.problem or "it fits")
+        context.progress.tried(variant, _outcome(tried))
     best = max(filter(fits.get, fits), default=None)
     beyond = min((each for each in tries.values() if each.problem), key=lambda each: each.value, default=None)
     broke = beyond is not None and not beyond.too_large
@@ -135,7 +136,24 @@ def _how_it_went(plan: Plan, measured: VariantResult, value: float, variant: int
         too_large = measured.status == "skipped" or measured.cause in ("memory", "refusal")
         return Tried(value, measured.reason, too_large, measured.cause, variant=variant)
     found = [*problems(None, measured), *breaches(_limits(plan), measured, in_any_round=True)]
-    return Tried(value, words.reasons(found) or None, bool(found), variant=variant)
+    figures = _of_load(measured) if measured.meanings.is_under_load else {}
+    return Tried(value, words.reasons(found) or None, bool(found), metrics=figures, variant=variant)
+
+
+def _of_load(measured: VariantResult) -> dict[str, float]:
+    """Pick the headline times and rates, with those percentiles that have enough samples."""
+    figures = {}
+    for name, value in measured.metrics.items():
+        base = split_statistic(name)[0]
+        meaning, samples = measured.meanings[base], measured.fewest_samples(base) or 1
+        if meaning.headline and (meaning.is_time or meaning.merge == "rate") and samples >= samples_needed(name):
+            figures[name] = value
+    return figures
+
+
+def _outcome(tried: Tried) -> str:
+    figures = [f"{name} {words.number(value)}" for name, value in tried.metrics.items() if not split_statistic(name)[1]]
+    return tried.problem or (f"it fits ({', '.join(figures[:4])})" if figures else "it fits")
 
 
 def _try(context: Context, case: CasePlan, variant: VariantPlan, value: float) -> Tried:

@@ -8,7 +8,7 @@ from urllib.parse import quote, urlencode, urlsplit
 
 from mlflow_bench.record.params import spell
 from mlflow_bench.redaction import redact
-from mlflow_bench.results.model import Result
+from mlflow_bench.results.model import Result, VariantResult
 from mlflow_bench.store import views
 from mlflow_bench.store.connection import Store
 
@@ -56,10 +56,19 @@ def side_by_side(store: Store, experiment_id: str, run_ids: Sequence[str]) -> st
     return _page(store, f"compare-runs?{_query(runs=run_ids, experiments=[experiment_id])}")
 
 
-def curves(store: Store, experiment_id: str, run_ids: Sequence[str]) -> str | None:
-    """The side-by-side view has no curves; this one starts with the step times, and offers the others."""
-    query = _query(runs=run_ids, metric="step/time_ms", experiments=[experiment_id], plot_metric_keys=["step/time_ms"])
+def curves(store: Store, experiment_id: str, run_ids: Sequence[str], series: str = "time_ms") -> str | None:
+    """The side-by-side view has no curves; this one starts with one `series` of the steps, and offers the others."""
+    key = f"step/{series}"
+    query = _query(runs=run_ids, metric=key, experiments=[experiment_id], plot_metric_keys=[key])
     return _page(store, f"metric?{query}&x_axis=step")
+
+
+def telling_series(variant: VariantResult) -> str:
+    """Under a load a step's time says nothing, so a headline stands in for it, or else a rate."""
+    meanings = variant.meanings
+    names = [name for each in variant.rounds[:1] for name in each.steps if name != "time_ms"]
+    telling = [name for name in names if meanings[name].headline] + [n for n in names if meanings[n].merge == "rate"]
+    return telling[0] if telling and meanings.is_under_load else "time_ms"
 
 
 def _page(store: Store, route: str) -> str | None:

@@ -21,7 +21,7 @@ C = TypeVar("C")
 
 class Recorder:
     """Attributes:
-    device, threads, seed, nproc, nnodes, schedule: The settings of these names.
+    device, threads, seed, nproc, nnodes, schedule, within: The settings of these names.
     n_warmup, n_steps: The settings `warmup` and `steps`.
     world_size: Ranks over all nodes.
     judged_metrics: The metrics that the settings `within`, `gate` and `rank_by` name.
@@ -37,6 +37,7 @@ class Recorder:
         self.nproc = settings.nproc
         self.nnodes = settings.nnodes
         self.schedule = settings.schedule
+        self.within = settings.within
         self.n_warmup = settings.warmup
         self.n_steps = settings.steps
         self.world_size = settings.world_size

@@ -125,7 +125,7 @@ def test_what_largest_found_is_said():
     found = Largest(name="b", parameter="batch_size", value=24, limit="batch_size=25: out of memory")
     judged = judge(result(variant("b", step_ms=[1, 1]), largest=[found]), {})
     for text in (terminal.render(document.summary(judged)), render_report(judged)):
-        assert "Largest batch_size of b: 24 (batch_size=25: out of memory)" in text
+        assert "Largest batch_size: 24. Limit: batch_size=25: out of memory." in text
 
 
 def test_without_tokens_the_smallest_case_is_not_the_answer():

@@ -13,6 +13,7 @@ from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
 from mlflow_bench import Asked, Finished, Load, Metric, Step, Trial, workload
+from mlflow_bench.limits import parse_within
 from mlflow_bench.record.metrics import samples_needed
 from mlflow_bench.workloads.serve.config import GPU_DEFAULTS, MAX_CONNECTIONS, Config, translate
 from mlflow_bench.workloads.serve.measures import CUT_PROMPTS, Measures
@@ -45,25 +46,28 @@ METRICS = {
     "goodput_per_s": Metric(),
     "slo_percent": Metric(better="higher"),
     "error_percent": Metric(better="lower"),
-    "cached_percent": Metric(better="higher"),
-    "kv_cache_percent": Metric(better="lower"),
-    "queued_requests": Metric(better="lower"),
-    "preemptions_per_s": Metric(better="lower"),
-    "draft_acceptance_percent": Metric(better="higher", merge="rate"),
+    "cached_percent": Metric(better="higher", explains=True),
+    "kv_cache_percent": Metric(better="lower", explains=True),
+    "queued_requests": Metric(better="lower", explains=True),
+    "preemptions_per_s": Metric(better="lower", explains=True),
+    "draft_acceptance_percent": Metric(better="higher", merge="rate", explains=True),
     "client_lag_ms": Metric(better="neither", headline=False),
 }
 
 
 def adapt(config: Config, asked: Asked) -> dict[str, Any]:
     """Rank by what the user limits. Under an open load throughput is only what was offered, so latency decides."""
-    shown = [each.metric for each in config.limits()]
-    shown += ["goodput_per_s", "slo_percent"] if shown else []
-    metrics = {name: replace(METRICS[name], headline=True) for name in shown}
-    rank_by = "goodput_per_s" if config.slo else None
+    metrics = {each.metric: replace(METRICS[each.metric], headline=True, limit=each.bound) for each in config.limits()}
+    settings = {}
+    if config.slo:
+        metrics |= {name: replace(METRICS[name], headline=True) for name in ("goodput_per_s", "slo_percent")}
+        settings["rank_by"] = "goodput_per_s"
+        if asked.largest and not asked.judged_metrics:
+            settings["within"] = "slo_percent>=99"
     if config.is_open_loop and asked.largest not in ("rate", "replay"):
         metrics |= {"tokens_per_s": Metric(headline=False), "latency_per_token_ms": Metric(headline=True)}
-        rank_by = rank_by or "latency_per_token_ms"
-    return {"metrics": metrics} | ({"rank_by": rank_by} if rank_by else {})
+        settings.setdefault("rank_by", "latency_per_token_ms")
+    return {"metrics": metrics, **settings}
 
 
 @workload(
@@ -133,7 +137,8 @@ def serve(config: Config, trial: Trial) -> None:
 
 def _least_requests(trial: Trial, traffic: Traffic) -> int:
     """Count the requests that the percentiles in the user's limits need."""
-    needs = [0.0]
+    shares = [each.bound for each in parse_within(trial.within) if each.metric == "slo_percent" and each.bound < 100]
+    needs = [0.0, *(100 / (100 - share) for share in shares)]
     for name in trial.judged_metrics:
         # Each session has one first turn, and at least one later turn or none.
         turns = 2 * traffic.mean_turns if "_turn_" in name else 1

@@ -79,6 +79,7 @@ def run(tmp_path):
     def trial(**options):
         settings = {name: options.pop(name, default) for name, default in SETTINGS.items()}
         settings["judged_metrics"] = options.pop("judged_metrics", ())
+        settings["within"] = options.pop("within", None)
         config, record = Config(**options), Served()
         serve.prepare(Case((make_variant(record.emit, config, settings, tmp_path),), tmp_path, tmp_path))
         serve(config, make_trial(record, settings, tmp_path, prepared=record.merged("share", "values")))

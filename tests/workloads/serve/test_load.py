@@ -204,10 +204,11 @@ def test_a_prompt_that_is_cut_even_a_little_puts_a_trial_in_doubt(run, mock, con
     assert ("cut prompts" in served.doubts) == is_cut
 
 
-@pytest.mark.parametrize("limited", ["ttft_ms_p99", "slo_percent"])
-def test_a_limit_on_a_percentile_gets_enough_requests(run, mock, limited):
-    served = run(url=mock(), concurrency=10, requests=5, new_tokens=2, slo="ttft_ms<=1", judged_metrics=(limited,))
-    assert len(served.samples("ttft_ms")) >= 100 and served.values["slo_percent"] == 0
+@pytest.mark.parametrize(("limited", "bound", "needed"), [("ttft_ms_p99", 9, 100), ("slo_percent", 99.5, 200)])
+def test_a_limit_on_a_percentile_gets_enough_requests(run, mock, limited, bound, needed):
+    limits = {"slo": "ttft_ms<=1", "judged_metrics": (limited,), "within": f"{limited}>={bound}"}
+    served = run(url=mock(), concurrency=10, requests=5, new_tokens=2, **limits)
+    assert len(served.samples("ttft_ms")) >= needed and served.values["slo_percent"] == 0
 
 
 def test_the_server_s_own_metrics_are_logged_with_the_steps(run, mock):

@@ -10,6 +10,9 @@ import psutil
 import pytest
 
 from mlflow_bench import Refusal
+from mlflow_bench.report import plots, words
+from mlflow_bench.results.model import Result
+from mlflow_bench.store import links
 from tests.support.bench import ROOT
 from tests.support.gguf_models import to_gguf
 from tests.support.programs import need
@@ -94,7 +97,7 @@ def test_memory_is_the_server_s_and_a_variant_in_doubt_is_never_better(bench, mo
     launcher = ["sh", "-c", '("$@" &); exec sleep 600', "sh"]
     command = shlex.join([*launcher, *mock_command, "--port={port}", "--ttft-ms=150", "--ballast-mib=100"])
     vary = "--vary=server_args=,--fault=short --ttft-ms=5 --ballast-mib=0"
-    outcome = bench.run("serve", f"--server-cmd={command}", vary, "--steps=1", "--sensors=none")
+    outcome = bench.run("serve", f"--server-cmd={command}", vary, "--rounds=3", "--steps=1", "--sensors=none")
     slow, fast = outcome.result["variants"]
     assert slow["metrics"]["peak_memory_mib"] - fast["metrics"]["peak_memory_mib"] == pytest.approx(100, abs=5)
     assert fast["metrics"]["peak_memory_mib"] < 35  # The client alone has more.
@@ -106,12 +109,34 @@ def test_memory_is_the_server_s_and_a_variant_in_doubt_is_never_better(bench, mo
 
 def test_a_running_server_has_no_memory_and_its_largest_load_is_found(bench, mock):
     url = mock("--slots=1", "--ttft-ms=100", "--tpot-ms=0")
-    limits = ["--largest=concurrency", "--within=ttft_ms_median<=250", "--new-tokens=2"]
+    limits = ["--largest=concurrency", "--within=ttft_ms_median<=250", "--new-tokens=2", "--slo=tpot_ms<=40"]
+    limits += ["--price-per-hour=3.6"]
     outcome = bench.run("serve", f"--url={url}", *limits, "--rounds=1", "--steps=1")
     assert [each["value"] for each in outcome.result["largest"]] == [2]
     [variant] = outcome.result["variants"]
     assert not {"peak_memory_mib", "peak_rss_mib", "cpu_s", "energy_j_per_token"} & variant["metrics"].keys()
     assert "name sensors" in variant["no_energy_reason"]
+    assert outcome.result["rank_by"] == "goodput_per_s"
+    cost = words.number(1000 / variant["metrics"]["tokens_per_s"])
+    assert f"2, at {cost} per million tokens" in outcome.text
+    drawn = {axes.get_xlabel(): axes.lines for axes in plots.load_curves(Result.model_validate(outcome.result)).axes}
+    assert {name: lines[-1].get_xdata()[0] for name, lines in drawn.items()} == {
+        "ttft_ms_median": 250,
+        "mean tpot_ms": 40,
+    }
+    assert len(drawn["ttft_ms_median"][0].get_xdata()) == 4  # The values that were tried.
+
+
+def test_at_a_fixed_rate_latency_decides_and_the_server_s_figures_explain_it(bench, mock_command):
+    command = shlex.join([*mock_command, "--port={port}", "--metrics"]) + " --ttft-ms {wait}"
+    load = ["--rate=20", "--requests=12", "--steps=1", "--rounds=1"]
+    outcome = bench.run("serve", f"--server-cmd={command}", "--vary=wait=600,300", *load)
+    assert outcome.result["rank_by"] == "latency_per_token_ms"
+    assert outcome.comparison("latency_per_token_ms")["ratio"] < 1
+    assert all(outcome.comparison(name)["in_summary"] for name in ("kv_cache_percent", "draft_acceptance_percent"))
+    assert not outcome.comparison("tokens_per_s")["in_summary"]
+    assert "kv_cache_percent" in outcome.text
+    assert links.telling_series(Result.model_validate(outcome.result).variants[0]) == "latency_per_token_ms"
 
 
 def test_https_works_once_its_certificate_is_trusted(bench, run, mock, tmp_path):
