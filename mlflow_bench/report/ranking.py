@@ -171,8 +171,12 @@ class Sweep:
         meanings, measured = shared_meanings(*variants), dict.fromkeys(n for v in variants for n in v.metrics)
         limited = [each.metric for each in ranking_limits(self.result.settings)]
         limited += [name for name in measured if meanings[name].limit is not None and name in meanings.declared]
-        # A server takes its memory as it starts, whatever the load.
-        traded = ["cost_per_million_tokens"] if meanings.is_under_load else self.result.pareto_of or ["peak_memory_mib"]
+        traded = list(self.result.pareto_of or ["peak_memory_mib"])
+        if meanings.is_under_load:
+            # A server takes most of its memory as it starts, so the rows may all have the same.
+            peaks = [each.metrics.get(traded[-1], 0.0) for each in variants if each.metrics]
+            differs = max(peaks, default=0) > (1 + self.result.margin) * min(peaks, default=0)
+            traded = ["cost_per_million_tokens", *(traded[-1:] if differs else [])]
         needed = dict.fromkeys([self.rank_by, *limited, *traded])
         headlines = [name for name in measured if meanings[name].headline]
         headlines.sort(key=lambda name: (name != "cost_per_million_tokens", name in BUILT_IN))
