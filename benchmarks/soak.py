@@ -1,9 +1,10 @@
-"""Kills and outages at seeded random moments, and what is left afterwards.
+"""Kills, outages and full disks at seeded random moments, and what is left afterwards.
 
-    python benchmarks/soak.py [--strikes 300] [--seed 0]
+    python benchmarks/soak.py [--strikes 300] [--seed 0] [--kinds workload,sweep,script,serve,bisect]
 
-The commands and the MLflow server are forks of this process, which saves importing MLflow for each. The workload
-writes a witness file of its own, so what was measured is known without the journal.
+The commands and the MLflow server are forks of this process, which saves importing MLflow for each. A workload of our
+own writes a witness file, so what was measured is known without the journal. For `script` and `serve`, every round that
+the journal has once shown as whole must be in the store in the end.
 """
 
 import argparse
@@ -11,10 +12,13 @@ import logging
 import mmap
 import os
 import random
+import resource
+import shlex
 import shutil
 import signal
 import socket
 import sqlite3
+import subprocess
 import sys
 import tempfile
 import time
@@ -22,13 +26,13 @@ import traceback
 from collections import Counter
 from collections.abc import Callable
 from contextlib import closing, suppress
-from itertools import pairwise
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import psutil
 
-ROUNDS, STEPS = 4, 5
+ROUNDS, STEPS = 3, 5
 WORKLOAD = f"""
 import os, random, time
 from dataclasses import dataclass
@@ -37,30 +41,48 @@ from mlflow_bench import workload
 @dataclass
 class Config:
     witness: str = ""
+    size: int = 0
 
 @workload(variants={{"a": {{}}, "b": {{}}}}, rounds={ROUNDS}, steps={STEPS}, warmup=0, sensors="none")
 def witnessed(config: Config, trial):
     mark = random.SystemRandom().randrange(2**40)
     with open(config.witness, "a") as file:
-        print(trial.variant, trial.round, mark, os.getpid(), file=file)
+        print(trial.variant + str(config.size), trial.round, mark, os.getpid(), file=file)
     for step in trial.steps():
         time.sleep(0.004)
-        step.log(mark=mark)
+        step.log(mark=mark, cost_ms=COST)
 """
-# What may strike a runner, and a sync, with how often.
-DURING_RUN = {"kill runner": 5, "stop runner": 2, "kill worker": 1, "kill server": 2, "freeze server": 1}
+SCRIPT = """
+import os, sys, time
+with open(sys.argv[1], "a") as file:
+    print("script 0 0", os.getpid(), file=file)
+def train_step():
+    time.sleep(0.004)
+while True:
+    train_step()
+"""
+MOCK = Path(__file__).absolute().parents[1] / "tests/support/openai_mock.py"
+# The kinds of benchmark, and what may strike a runner and a sync, with how often.
+KINDS = {"workload": 3, "sweep": 2, "script": 2, "serve": 2, "bisect": 1}
+DURING_RUN = {
+    "kill runner": 5,
+    "stop runner": 2,
+    "full disk": 3,
+    "kill worker": 1,
+    "kill server": 2,
+    "freeze server": 1,
+}
 DURING_SYNC = {"kill sync": 4, "kill server": 1, "freeze server": 1}
 MARK = "MLFLOW_BENCH_SOAK"
 
 
-def fork(work: Callable[[], object], log: str) -> psutil.Process:
+def fork(work: Callable[[], object], output: int) -> psutil.Process:
     sys.stdout.flush()
     if pid := os.fork():
         return psutil.Process(pid)
     code = 70
     try:
         os.setsid()
-        output = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
         os.dup2(output, 1), os.dup2(output, 2)
         work()
     except SystemExit as exit:
@@ -82,7 +104,8 @@ class Server:
         self.start()
 
     def start(self) -> None:
-        self.process = fork(self._serve, "server.log")
+        with open("server.log", "ab") as log:
+            self.process = fork(self._serve, log.fileno())
         while self.process.status() != psutil.STATUS_ZOMBIE:
             with suppress(OSError), socket.create_connection(("127.0.0.1", self.port)):
                 return
@@ -110,14 +133,30 @@ class Server:
         make_server("127.0.0.1", self.port, counting, threaded=True).serve_forever()
 
 
+@dataclass
+class Benchmark:
+    """`whole` has the steps' times of each round that the journal has shown as whole, by variant and round."""
+
+    kind: str
+    witness: Path
+    layout: Any = None
+    whole: dict[tuple[str, int], list[float]] = field(default_factory=dict)
+    answers: list[Any] = field(default_factory=list)
+
+
 class Soak:
-    def __init__(self, seed: int) -> None:
+    def __init__(self, seed: int, kinds: list[str]) -> None:
         self.chance = random.Random(seed)
+        self.kinds = kinds
         self.server = Server()
         self.strikes: Counter[str] = Counter()
         self.faults: list[str] = []
-        self.witnesses: list[Path] = []
+        self.benchmarks: list[Benchmark] = []
         self.killed_workers: set[int] = set()
+        self.lost = 0
+        # A command writes to a pipe, as to a terminal, which a full disk does not stop.
+        with open("commands.log", "ab") as log:
+            self.terminal = subprocess.Popen(["cat"], stdin=subprocess.PIPE, stdout=log, env={"PATH": os.defpath})
         os.environ["MLFLOW_TRACKING_URI"] = f"http://127.0.0.1:{self.server.port}"
 
     def benchmark(self) -> None:
@@ -125,47 +164,97 @@ class Soak:
         from mlflow_bench.commands.sources import all_local
         from mlflow_bench.store.destination import is_pending
 
-        self.witnesses.append(witness := Path(f"witness-{len(self.witnesses)}").absolute())
-        witness.touch()
-        schedule = self.chance.choice(["lockstep", "sequential"])
-        known = len(all_local())
-        while len(all_local()) == known:
-            self.command(["run", "witnessed.py", f"--witness={witness}", f"--schedule={schedule}"], DURING_RUN, 40)
-        layout = max(all_local(), key=lambda each: each.journal.stat().st_mtime_ns)
-        while b'"event":"end","status":"finished"' not in layout.journal.read_bytes():
+        [kind] = self.chance.choices(self.kinds, [KINDS[each] for each in self.kinds])
+        self.benchmarks.append(this := Benchmark(kind, Path(f"witness-{len(self.benchmarks)}").absolute()))
+        this.witness.touch()
+        # To a search, a killed worker is a commit that does not run.
+        strikes = DURING_RUN | ({"kill worker": 0} if kind == "bisect" else {})
+        arguments, known = self._arguments(this), {each.folder for each in all_local()}
+        while not (new := [each for each in all_local() if each.folder not in known]):
+            self.command(arguments, strikes, 30)
+        [this.layout] = new
+        while not self._has_ended(this):
             if self.chance.random() < 0.3:
                 self.command(["sync"], DURING_SYNC, 35)
-            self.command(["resume", layout.folder.name], DURING_RUN, 40)
-        while is_pending(layout):
+            self.command(["resume", this.layout.folder.name], strikes, 30)
+        while is_pending(this.layout):
             self.command(["sync"], DURING_SYNC, 45)
 
+    def _arguments(self, this: Benchmark) -> list[str]:
+        witnessed = ["repository/witnessed.py", f"--witness={this.witness}"]
+        schedule = f"--schedule={self.chance.choice(['lockstep', 'sequential'])}"
+        sizes = [f"--rounds={ROUNDS}", f"--steps={STEPS}", "--warmup=1", "--sensors=none"]
+        if this.kind == "bisect":
+            return ["bisect", "HEAD~3..HEAD", *witnessed, "--variants=a", "--metric=cost_ms", "--rounds=2"]
+        if this.kind == "script":
+            script = ["--script=repository/train.py", "--step_at=train:train_step", f"--args={this.witness}"]
+            return ["run", "script", *script, "--vary=seed=1,2", schedule, *sizes]
+        if this.kind == "serve":
+            mock = shlex.join([sys.executable, "-S", str(MOCK), "--ttft-ms=2", "--port"])
+            server = shlex.join(["sh", "-c", f"echo serve 0 0 $$ >> {this.witness}; exec {mock} {{port}}"])
+            return ["run", "serve", f"--server_cmd={server}", "--concurrency=2", "--new_tokens=4", *sizes]
+        return ["run", *witnessed, schedule, *(["--matrix=size=0,1"] if this.kind == "sweep" else [])]
+
+    def _has_ended(self, this: Benchmark) -> bool:
+        """Also check that all that was measured by the last look is still there."""
+        from mlflow_bench.commands.sources import load_path
+
+        if this.kind == "bisect":
+            result = load_path(this.layout.result) if this.layout.result.exists() else None
+            answers = result.bisect.answers if result and result.bisect else []
+            self._expect(answers[: len(this.answers)] == this.answers, this, "an answer was lost")
+            this.answers = answers
+            return bool(answers) and result.status != "interrupted"
+        whole = {
+            (variant.title, each.round): each.series("step_ms")
+            for variant in load_path(this.layout.journal).variants
+            for each in variant.rounds
+            if each.whole and each.status == "finished"
+        }
+        self._expect(all(whole.get(key) == steps for key, steps in this.whole.items()), this, "a whole round changed")
+        this.whole |= whole
+        return b'"event":"end","status":"finished"' in this.layout.journal.read_bytes()
+
+    def _expect(self, holds: bool, this: Benchmark, fault: str) -> None:
+        if not holds:
+            self.lost += 1
+            self.faults.append(f"{this.kind} {this.layout.folder.name}, {this.witness.name}: {fault}")
+
     def command(self, arguments: list[str], strikes: dict[str, int], span: int) -> None:
-        """The moment is one of the next `span` requests and trials, and a little more. Early ones are cheaper."""
+        """Strike it until it ends. Each moment is one of the next `span` requests and trials, and a little more."""
         from mlflow_bench.cli import main
 
-        [strike] = self.chance.choices(list(strikes), list(strikes.values()))
-        if strike == "kill worker":
-            span = 12
-        moment = self._progress() + int(span * self.chance.random() ** 1.5)
-        delay_s, outage_s = self.chance.expovariate(30), self.chance.uniform(0, 2)
-        process = fork(lambda: main(arguments), "commands.log")
-        while _is_alive(process) and self._progress() < moment:
-            time.sleep(0.003)
-        time.sleep(delay_s)
-        struck = _is_alive(process) and self._strike(strike, process, outage_s)
-        self.strikes[strike] += struck
+        process = fork(lambda: main(arguments), self.terminal.stdin.fileno())
+        struck = set()
+        while _is_alive(process) and not struck & {"kill runner", "kill sync"}:
+            [strike] = self.chance.choices(list(strikes), list(strikes.values()))
+            moment = self._progress() + int((12 if strike == "kill worker" else span) * self.chance.random() ** 1.5)
+            delay_s, outage_s = self.chance.expovariate(30), self.chance.uniform(0, 2)
+            while _is_alive(process) and self._progress() < moment:
+                time.sleep(0.01)
+            time.sleep(delay_s)
+            if _is_alive(process) and self._strike(strike, process, outage_s):
+                self.strikes[strike] += 1
+                struck.add(strike)
         code = process.wait(600)
-        is_outage = struck and "server" in strike
-        stays_pending = code == 2 and is_outage and arguments == ["sync"]
-        if code not in (0, 1, 130, -signal.SIGKILL, -signal.SIGTERM) and not stays_pending:
+        is_outage = not struck.isdisjoint({"kill server", "freeze server"})
+        is_refused = code == 2 and ((is_outage and arguments == ["sync"]) or "full disk" in struck)
+        if code not in (0, 1, 130, -signal.SIGKILL, -signal.SIGTERM) and not is_refused:
+            time.sleep(0.1)
             said = Path("commands.log").read_text()[-2000:]
-            sys.exit(f"{arguments} ended with {code} after `{strike}`, in {os.getcwd()}:\n{said}")
+            sys.exit(f"{arguments} ended with {code} after {struck}, in {os.getcwd()}:\n{said}")
 
     def _strike(self, strike: str, process: psutil.Process, outage_s: float) -> bool:
         if strike in ("kill runner", "kill sync"):
             process.kill()
         elif strike == "stop runner":
             process.terminate()
+        elif strike == "full disk":
+            # No file can grow past this, for the runner, or for a trial's processes alone.
+            room, everywhere = self.chance.choice([0, 300, 20_000]), self.chance.random() < 0.6
+            with suppress(psutil.Error):
+                for each in [*([process] if everywhere else []), *process.children(recursive=True)]:
+                    each.rlimit(resource.RLIMIT_FSIZE, (room, resource.RLIM_INFINITY))
         elif strike == "kill server":
             self.server.kill()
             time.sleep(outage_s / 2)
@@ -180,7 +269,7 @@ class Soak:
 
     def _kill_worker(self, runner: psutil.Process) -> bool:
         while _is_alive(runner):
-            pids = {row[3] for row in _read(self.witnesses[-1])}
+            pids = {row[3] for row in _read(self.benchmarks[-1].witness)}
             with suppress(psutil.Error):
                 for worker in runner.children(recursive=True):
                     if worker.pid in pids and _is_alive(worker):
@@ -191,10 +280,11 @@ class Soak:
         return False
 
     def _progress(self) -> int:
-        return self.server.requests[0] + self.witnesses[-1].read_bytes().count(b"\n")
+        return self.server.requests[0] + self.benchmarks[-1].witness.read_bytes().count(b"\n")
 
     def audit(self) -> dict[str, int]:
         self.server.kill()
+        self.terminal.communicate()
         with closing(sqlite3.connect("mlflow.db")) as store:
 
             def count(query: str) -> int:
@@ -202,13 +292,14 @@ class Soak:
                 self.faults += map(str, rows[:5])
                 return len(rows)
 
-            measured, lost = self._rounds(store)
+            measured = sum(self._check(store, each) for each in self.benchmarks)
             [(points,)] = store.execute("SELECT count(*) FROM metrics")
-            print(f"{len(self.witnesses)} benchmarks, {measured} measured rounds of a variant, {points:,} points")
+            kinds = ", ".join(f"{n} {kind}" for kind, n in Counter(each.kind for each in self.benchmarks).most_common())
+            print(f"{len(self.benchmarks)} benchmarks ({kinds}), {measured} rounds of a variant, {points:,} points")
             left = [each for each in psutil.process_iter() if each.pid != os.getpid() and _is_marked(each)]
             self.faults += [*(" ".join(each.cmdline()) for each in left), *os.listdir("tmp")]
             return {
-                "rounds lost or measured again": lost,
+                "rounds lost or measured again": self.lost,
                 "points doubled": count("SELECT run_uuid, key, step FROM metrics GROUP BY 1, 2, 3 HAVING count(*) > 1"),
                 "runs doubled": count(
                     "SELECT value, name FROM runs JOIN tags USING (run_uuid) "
@@ -222,26 +313,55 @@ class Soak:
                 "tracebacks": Path("commands.log").read_text().count("Traceback"),
             }
 
-    def _rounds(self, store: sqlite3.Connection) -> tuple[int, int]:
-        """Each round must be in the store as its last trial measured it, unless that variant's worker was killed."""
-        measured = lost = 0
-        for witness in self.witnesses:
-            rows = _read(witness)
+    def _check(self, store: sqlite3.Connection, this: Benchmark) -> int:
+        """Look in the store for every round of a benchmark, and count them."""
+        from mlflow_bench.commands.sources import load_path
+
+        if this.kind == "bisect":
+            found = load_path(this.layout.result).bisect
+            self._expect([each.commit for each in found.culprits] == [found.commits[2]], this, "a wrong culprit")
+            self._expect(bool(_stored(store, this, "step/cost_ms")), this, "it is not in the store")
+            return 0
+        rows = _read(this.witness)
+        was_killed = not self.killed_workers.isdisjoint(pid for *_, pid in rows)
+        expected = {"workload": 2, "sweep": 4, "script": 2, "serve": 1}[this.kind] * ROUNDS
+        self._expect(len(this.whole) == expected or was_killed, this, f"{len(this.whole)} rounds of {expected}")
+        times = Counter(_stored(store, this, "step/time_ms"))
+        for key, steps in this.whole.items():
+            self._expect(len(steps) == STEPS and Counter(steps) <= times, this, f"{key} is not in the store")
+        if this.kind in ("script", "serve"):
+            return len(this.whole)
+        last = {(variant, round): (mark, pid) for variant, round, mark, pid in rows}
+        for (variant, round), (mark, pid) in last.items():
             # Once a round has begun, those before it are measured, and must never run again.
-            lost += sum(after[1] < before[1] for before, after in pairwise(rows))
-            last = {(variant, round): (mark, pid) for variant, round, mark, pid in rows}
-            for variant in "ab":
-                for round in range(ROUNDS):
-                    mark, pid = last.get((variant, round), (None, None))
-                    if pid in self.killed_workers and (variant, round + 1) not in last:
-                        break
-                    query = "SELECT step FROM metrics WHERE key = 'step/mark' AND value = ? ORDER BY step"
-                    steps = [step for (step,) in store.execute(query, [mark])]
-                    measured += 1
-                    if steps != list(range(round * STEPS, (round + 1) * STEPS)):
-                        lost += 1
-                        self.faults.append(f"{witness.name}: round {round} of {variant} has the steps {steps}")
-        return measured, lost
+            rounds = [row[1] for row in rows if row[0] == variant]
+            self._expect(rounds == sorted(rounds), this, f"{variant} went back to an earlier round")
+            if pid not in self.killed_workers:
+                query = "SELECT step FROM metrics WHERE key = 'step/mark' AND value = ? ORDER BY step"
+                steps = [step for (step,) in store.execute(query, [mark])]
+                right = steps == list(range(round * STEPS, (round + 1) * STEPS))
+                self._expect(right, this, f"round {round} of {variant} has the steps {steps}")
+        return len(this.whole)
+
+
+def _stored(store: sqlite3.Connection, this: Benchmark, key: str) -> list[float]:
+    query = (
+        "SELECT metrics.value FROM metrics JOIN tags USING (run_uuid) "
+        "WHERE metrics.key = ? AND tags.key = 'bench.id' AND tags.value = ?"
+    )
+    return [value for (value,) in store.execute(query, [key, this.layout.folder.name])]
+
+
+def _make_repository() -> None:
+    """Four commits, of which the third doubles the cost."""
+    git = ["git", "-C", "repository", "-c", "user.name=soak", "-c", "user.email=soak@example.com"]
+    os.mkdir("repository")
+    Path("repository/train.py").write_text(SCRIPT)
+    Path("repository/.gitignore").write_text("__pycache__\n")
+    for number, cost in enumerate((1, 1, 2, 2)):
+        Path("repository/witnessed.py").write_text(f"{WORKLOAD}\nCOST, COMMIT = {cost}, {number}\n")
+        for words in (["init", "-q"], ["add", "."], ["commit", "-qm", f"commit {number}"]):
+            subprocess.run([*git, *words], check=True)
 
 
 def _read(witness: Path) -> list[tuple[str, int, int, int]]:
@@ -264,6 +384,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--strikes", type=int, default=300)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--kinds", type=lambda text: text.split(","), default=list(KINDS))
     options = parser.parse_args()
     folder = tempfile.mkdtemp(prefix="soak-")
     os.chdir(folder)
@@ -273,13 +394,13 @@ def main() -> None:
         del os.environ[name]
     os.environ |= {"TMPDIR": scratch, "MLFLOW_BENCH_HOME": f"{folder}/home", "MLFLOW_BENCH_LOCKS": folder, MARK: folder}
     os.environ |= {"MLFLOW_DISABLE_TELEMETRY": "true", "MLFLOW_BENCH_PATIENCE": "1", "OPENBLAS_NUM_THREADS": "1"}
-    Path("witnessed.py").write_text(WORKLOAD)
+    _make_repository()
     for module in ("mlflow.server.handlers", "mlflow.store.tracking.sqlalchemy_store", "scipy.stats"):
         __import__(module)
     for module in ("cli", "commands.run", "commands.resume", "commands.sync", "report.html", "report.plots"):
         __import__(f"mlflow_bench.{module}")
     began_s = time.monotonic()
-    soak = Soak(options.seed)
+    soak = Soak(options.seed, options.kinds)
     try:
         while soak.strikes.total() < options.strikes:
             soak.benchmark()
