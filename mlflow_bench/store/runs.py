@@ -7,6 +7,8 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
+from pydantic_core import to_json
+
 from mlflow_bench.results.layout import Layout
 from mlflow_bench.results.model import Result, VariantResult
 from mlflow_bench.store import links, records, views
@@ -15,6 +17,7 @@ from mlflow_bench.store.connection import Store
 from mlflow_bench.store.destination import Destination
 from mlflow_bench.store.errors import StoreError, TooLarge
 from mlflow_bench.store.parent import ParentRun, stale_tags
+from mlflow_bench.temporary import TemporaryFolder
 
 _UPLOADED = "bench.uploaded"
 _INTERRUPTIONS = "bench.interruptions"
@@ -156,8 +159,8 @@ class BenchmarkRuns:
             except TooLarge as error:
                 refused = refused or error
         for variant in result.variants:
-            for name, rows in variant.tables.items():
-                self._attach_table(str(variant.run_id), f"{name}.json", rows)
+            if tables := {f"{name}.json": rows for name, rows in variant.tables.items() if rows}:
+                self._attach_tables(str(variant.run_id), tables)
         if refused:
             raise refused
 
@@ -172,11 +175,16 @@ class BenchmarkRuns:
                 for path in sorted(own.iterdir() if own.is_dir() else layout.outputs.glob("prepare-*")):
                     yield str(variant.run_id), path, "output"
 
-    def _attach_table(self, run_id: str, name: str, rows: list[dict[str, Any]]) -> None:
-        # `log_table` appends to a table that is there.
-        if rows and name not in {each.path for each in self._client.list_artifacts(run_id)}:
-            columns = dict.fromkeys(column for row in rows for column in row)
-            self._client.log_table(run_id, {column: [row.get(column) for row in rows] for column in columns}, name)
+    def _attach_tables(self, run_id: str, tables: dict[str, list[dict[str, Any]]]) -> None:
+        """Write what `log_table` writes. That appends when it is repeated, and a kill leaves its temporary folder."""
+        with TemporaryFolder() as folder:
+            for name, rows in tables.items():
+                columns = list(dict.fromkeys(column for row in rows for column in row))
+                table = {"columns": columns, "data": [[row.get(column) for column in columns] for row in rows]}
+                (folder / name).write_bytes(to_json(table, inf_nan_mode="null"))
+                self._client.log_artifact(run_id, str(folder / name))
+        listed = [{"path": name, "type": "table"} for name in tables]
+        self._client.set_tag(run_id, "mlflow.loggedArtifacts", json.dumps(listed))
 
 
 def _may_step_back(result: Result) -> bool:
