@@ -1,6 +1,6 @@
 """Kills, outages and full disks at seeded random moments, and what is left afterwards.
 
-    python benchmarks/soak.py [--strikes 300] [--seed 0] [--kinds workload,sweep,script,serve,bisect]
+    python benchmarks/soak.py [--strikes 300] [--minutes M] [--seed 0] [--kinds workload,sweep,script,serve,bisect]
 
 The commands and the MLflow server are forks of this process, which saves importing MLflow for each. A workload of our
 own writes a witness file, so what was measured is known without the journal. For `script` and `serve`, every round that
@@ -383,6 +383,7 @@ def _is_marked(process: psutil.Process) -> bool:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--strikes", type=int, default=300)
+    parser.add_argument("--minutes", type=float, default=float("inf"), help="begin no benchmark after this time")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--kinds", type=lambda text: text.split(","), default=list(KINDS))
     options = parser.parse_args()
@@ -402,7 +403,7 @@ def main() -> None:
     began_s = time.monotonic()
     soak = Soak(options.seed, options.kinds)
     try:
-        while soak.strikes.total() < options.strikes:
+        while soak.strikes.total() < options.strikes and time.monotonic() - began_s < 60 * options.minutes:
             soak.benchmark()
             print(f"{soak.strikes.total()} strikes in {time.monotonic() - began_s:.0f} s", file=sys.stderr)
         time.sleep(2)  # For the last runner's guardian.
