@@ -144,6 +144,7 @@ def test_secrets_in_random_spellings_and_places_reach_no_file_table_or_output(be
 
     assert "api_key looks like a secret" in outcome.text
     assert outcome.variant("a")["params"]["args"].endswith("--eos_token endoftext")
+    assert bench.client().load_table("0", "rows.json", [outcome.variant("a")["run_id"]])["text"][0] == "***"
     files = [path for path in bench.folder.rglob("*") if path.is_file()]
     assert {"mlflow.db", "journal.jsonl", "notes.txt", "report.html", "round-0.txt"} <= {each.name for each in files}
     stored = {path: path.read_bytes() for path in files} | {"the terminal": outcome.text.encode()}
