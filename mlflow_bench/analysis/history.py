@@ -54,7 +54,7 @@ def against_past(variant: VariantResult, past: Sequence[PastRun], metric: str, m
     """
     own, by_case = problems(metric, variant), bool(_twins(past))
     past = [run for run in past if not run.tripped_gate and (not by_case or run.case_label == variant.case_label)]
-    past = [run for run in past if problems(metric, run, variant, same_work=True) == own][:most]
+    past = [run for run in past if problems(metric, run, variant) == own][:most]
     per = _unit([variant, *past], metric)
     comparison = Comparison(
         case=variant.case,
@@ -106,7 +106,8 @@ def change_points(values: Sequence[float], margin: float) -> list[int]:
 def _series(title: str, runs: list[PastRun], metric: str, margin: float) -> Series:
     per = _unit(runs, metric)
     values = [_value(run, metric, per) for run in runs]
-    unsound = {at: found for at, run in enumerate(runs) if (found := problems(metric, run))}
+    found = [problems(metric, run) or [p for p in problems(metric, run, runs[-1]) if not p.of] for run in runs]
+    unsound = {at: own for at, own in enumerate(found) if own}
     places = [at for at in range(len(runs)) if at not in unsound]
     sound = [values[at] for at in places]
     changes = {}

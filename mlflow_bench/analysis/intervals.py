@@ -7,7 +7,9 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from statistics import fmean, stdev, variance
+from statistics import fmean
+
+from mlflow_bench.results.summary import standard_deviation
 
 LEVEL = 0.05
 _POWER = 0.8
@@ -84,8 +86,8 @@ def paired(
     scaled = [b - a if plain else math.log(b / a) for a, b in zip(baseline, candidate, strict=True)]
     if len(scaled) < 2:
         return Estimate(scaled[0])
-    spread_from = scaled[:pilot] if pilot and stdev(scaled[:pilot]) else scaled
-    error = stdev(spread_from) / math.sqrt(len(scaled))
+    spread_from = scaled[:pilot] if pilot and standard_deviation(scaled[:pilot]) else scaled
+    error = standard_deviation(spread_from) / math.sqrt(len(scaled))
     return Estimate(fmean(scaled), error, len(spread_from) - 1, level_after(len(scaled), looks=looks))
 
 
@@ -96,7 +98,7 @@ def separate(baseline: Sequence[float], candidate: Sequence[float], *, plain: bo
     shift = fmean(sides[1]) - fmean(sides[0])
     if min(map(len, sides)) < 2:
         return Estimate(shift)
-    parts = [variance(side) / len(side) for side in sides]
+    parts = [standard_deviation(side) ** 2 / len(side) for side in sides]
     spread = sum(part**2 / (len(side) - 1) for part, side in zip(parts, sides, strict=True))
     return Estimate(shift, math.sqrt(sum(parts)), sum(parts) ** 2 / spread if spread else 1)
 
@@ -108,7 +110,7 @@ def against_history(earlier: Sequence[float], value: float, *, plain: bool = Fal
     shift = scale(value) - fmean(scaled)
     if len(scaled) < 2:
         return Estimate(shift)
-    return Estimate(shift, stdev(scaled) * math.sqrt(1 + 1 / len(scaled)), len(scaled) - 1)
+    return Estimate(shift, standard_deviation(scaled) * math.sqrt(1 + 1 / len(scaled)), len(scaled) - 1)
 
 
 def smallest_change(spread: float, rounds: int) -> float:

@@ -31,6 +31,8 @@ from mlflow_bench.results.soundness import Problem, shared_meanings, unequal_wor
 
 # With no `rounds` given, a benchmark ends at the first look after so many rounds or minutes.
 USUAL_ROUNDS, USUAL_MINUTES = 14, 15
+# `rounds=auto` ends here, and each resume after that takes it to one more look.
+AUTO_ROUNDS = 162
 # A win elsewhere counts only if the time's interval rules out a slowdown of this much.
 _TOLERATED_SLOWDOWN = 0.10
 _RESTATED = {"step_ms", *RATES, "energy_j_per_step", "energy_j_per_token", "cost_per_million_tokens"}
@@ -86,6 +88,7 @@ def judge(result: Result, against_history: Sequence[Comparison] = ()) -> Result:
     }
     result = ranked(result.model_copy(update=answers))
     may_go_on = result.status != "interrupted" and any(each.looks for each in result.variants)
+    may_go_on &= all(len(each.rounds) < LOOKS[-1] for each in result.variants)
     return result.model_copy(update={"unsettled": may_go_on and bool(_unsettled(result, result.cases()))})
 
 
@@ -98,14 +101,16 @@ def conclude(pairs: Sequence[Pair]) -> list[Conclusion]:
     return [_conclusion(pair, own, by_chance) for pair, own in zip(pairs, aspects, strict=True)]
 
 
-def going_on(result: Result, labels: Collection[str], done: int, minutes: float) -> list[VariantResult]:
+def going_on(
+    result: Result, labels: Collection[str], done: int, minutes: float, *, is_resumed: bool = False
+) -> list[VariantResult]:
     """Pick the variants that need more rounds, at a look after `done` rounds and so many minutes.
 
     `result` is judged, and `labels` are the cases that are being measured.
     """
-    if done >= LOOKS[-1]:
-        return []
-    if result.settings.rounds == "auto" or (done < USUAL_ROUNDS and minutes < USUAL_MINUTES):
+    if result.settings.rounds == "auto":
+        return _unsettled(result, labels) if done < (LOOKS[-1] if is_resumed else AUTO_ROUNDS) else []
+    if done < USUAL_ROUNDS and minutes < USUAL_MINUTES:
         return _unsettled(result, labels)
     broken = {each.case_label for each in _open_checks(result, labels) if each.beyond and done < LAST_CHANCE}
     return [each for each in result.variants if each.case_label in broken and each.status == "finished"]

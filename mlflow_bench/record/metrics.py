@@ -46,7 +46,7 @@ class Metric:
                 raise ValueError(f"a Metric's {name} cannot be {value!r}; choose from {', '.join(map(str, choices))}")
 
     def over(self, defaults: Metric) -> Metric:
-        return replace(defaults, **{name: value for name, value in vars(self).items() if value is not None})
+        return _over(self, defaults)
 
     @property
     def is_judged(self) -> bool:
@@ -63,6 +63,11 @@ class Metric:
     @property
     def is_energy(self) -> bool:
         return self.unit in ("J", "W")
+
+
+@cache
+def _over(metric: Metric, defaults: Metric) -> Metric:
+    return replace(defaults, **{name: value for name, value in vars(metric).items() if value is not None})
 
 
 _PLAIN = Metric(unit="", better="neither", headline=False, merge="mean")

@@ -125,7 +125,7 @@ def answer_lines(result: Result) -> list[Line]:
         pair = [Line(each.text, each.overall) for each in result.conclusions if len(sweep.rows) == 2]
         found = largest_lines(result, _FEW)
         is_told = found and len(sweep.rows) == 1 and sweep.rows[0].fits  # The search's value is the whole answer.
-        return [*([] if is_told else [sweep.answer()]), *pair, *found, *_way_on(result)]
+        return [*found, *([] if is_told else [sweep.answer()]), *pair, *_way_on(result)]
     lines = [
         Line(f"{label}: {line.text}" if label else line.text, line.tone)
         for label in result.cases()

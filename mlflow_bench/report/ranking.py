@@ -76,7 +76,7 @@ class Sweep:
         if self.result.differs_in_output(best.variant):
             text, tone = f"{text}, but it did NOT compute what its baseline did", "mixed"
             agreeing = (row for row in self.rows if row.fits and not self.result.differs_in_output(row.variant))
-            text += f". Of the others, {other.label} is first" if (other := next(agreeing, None)) else ""
+            text += f". The best that did is {other.label}" if (other := next(agreeing, None)) else ""
         text += "."
         fitting = [row.variant for row in self.rows if row.fits]
         if shared_meanings(*fitting).is_per_step(self.rank_by) and (unit := unequal_work(*fitting)):

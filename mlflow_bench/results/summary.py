@@ -72,7 +72,7 @@ def summarize(rounds: Sequence[Round], samples: Samples, metrics: Metrics) -> di
     for name, pooled, observed in _distributions([each.steps for each in finished], samples, metrics):
         found |= _statistics(name, pooled, observed)
         if len(pooled) > 1:
-            found[f"{name}_sd"] = _standard_deviation(pooled)
+            found[f"{name}_sd"] = standard_deviation(pooled)
     return _finite(found)
 
 
@@ -175,9 +175,9 @@ def _statistics(name: str, values: Sequence[float], observed: bool) -> dict[str,
     }
 
 
-def _standard_deviation(values: Sequence[float]) -> float:
+def standard_deviation(values: Sequence[float]) -> float:
     """`statistics.stdev` takes seconds for a million values, and raises on an infinity."""
-    centre = mean(values)
+    centre = values[0] + mean([value - values[0] for value in values])  # Exact where all are equal.
     return math.sqrt(sum((value - centre) * (value - centre) for value in values) / (len(values) - 1))
 
 

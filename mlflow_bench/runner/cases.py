@@ -8,7 +8,7 @@ from itertools import chain
 
 from mlflow_bench.analysis.gate import LAST_CHANCE
 from mlflow_bench.analysis.intervals import LOOKS
-from mlflow_bench.analysis.judge import USUAL_MINUTES, USUAL_ROUNDS, going_on, judge
+from mlflow_bench.analysis.judge import AUTO_ROUNDS, USUAL_MINUTES, USUAL_ROUNDS, going_on, judge
 from mlflow_bench.limits import parse_gate
 from mlflow_bench.plan.model import Plan
 from mlflow_bench.record.events import Header, Look, Restarted, Resumed, Skip, Warned
@@ -30,7 +30,7 @@ def round_bounds(plan: Plan) -> tuple[int, int]:
     """Work out the fewest and the most rounds that a variant gets, unless a time limit ends them."""
     settings, gate = plan.settings, parse_gate(plan.settings.gate)
     if settings.rounds is not None:
-        return (LOOKS[0], LOOKS[-1]) if settings.rounds == "auto" else (settings.rounds, settings.rounds)
+        return (LOOKS[0], AUTO_ROUNDS) if settings.rounds == "auto" else (settings.rounds, settings.rounds)
     variants = len(plan.cases[0].variants)
     if gate.budgets or (gate.thresholds and variants > 1):
         return LOOKS[0], LAST_CHANCE
@@ -113,7 +113,10 @@ class Cases:
                 last_round_s, done = time.monotonic() - began_s, done + 1
                 if settings.largest and not self._has_held(context, cases):
                     return False
-            look = self._look(ids, done) if done == look.until and fewest < most else Look(done, [], done, variants=ids)
+            if done == look.until and fewest < most:
+                look = self._look(ids, done, is_resumed=done == look.done)
+            else:
+                look = Look(done, [], done, variants=ids)
             context.journal.append(look)
         gates = judge(self._so_far(ids, look.done)).gates if settings.profile_on_failure else []
         for case in cases if settings.profile or any(each.fails for each in gates) else ():
@@ -143,10 +146,11 @@ class Cases:
         context.journal.append(replace(end, seconds=round(self._recorded_s - before_s, 3)))
         context.journal.sync()
 
-    def _look(self, ids: list[int], done: int) -> Look:
+    def _look(self, ids: list[int], done: int, *, is_resumed: bool) -> Look:
         result = judge(self._so_far(ids, done))
         labels = {result.variants[number].case_label for number in ids}
-        wanted = {id(each) for each in going_on(result, labels, done, (time.monotonic() - self._began_s) / 60)}
+        minutes = (time.monotonic() - self._began_s) / 60
+        wanted = {id(each) for each in going_on(result, labels, done, minutes, is_resumed=is_resumed)}
         racing = [number for number in ids if id(result.variants[number]) in wanted]
         return Look(done, racing, next(n for n in LOOKS if n > done) if racing else done, variants=ids)
 

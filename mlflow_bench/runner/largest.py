@@ -95,7 +95,7 @@ def step_back(
     """Give a smaller value, if a round has shown that the variant's does not hold. Each step doubles the distance."""
     name, whole = _searched(context.plan)
     value = variant.params[name]
-    if not measured.rounds or not (tried := _how_it_went(context.plan, measured, value, variant.id)).too_large:
+    if not measured.rounds or not (tried := how_it_went(context.plan, measured, value, variant.id)).too_large:
         return []
     found = max((each.value for each in earlier if each.problem is None), default=value)
     lower = value - max(found - value, max(found * _CLOSE / 2, 1) if whole else found * _CLOSE)
@@ -131,7 +131,7 @@ def _limits(plan: Plan) -> list[Budget]:
     return [each for each in ranking_limits(plan.settings) if not plan.workload.meanings[each.metric].quality]
 
 
-def _how_it_went(plan: Plan, measured: VariantResult, value: float, variant: int) -> Tried:
+def how_it_went(plan: Plan, measured: VariantResult, value: float, variant: int) -> Tried:
     if measured.status != "finished":
         too_large = measured.status == "skipped" or measured.cause in ("memory", "refusal")
         return Tried(value, measured.reason, too_large, measured.cause, variant=variant)
@@ -179,7 +179,7 @@ def _try(context: Context, case: CasePlan, variant: VariantPlan, value: float) -
                 _keep(output, context.layout.search_output(variant.id, value, output.stem))
         elif len(context.plan.cases) == 1:
             check_names(result)
-    return _how_it_went(plan, judge(result).variants[0], value, variant.id)
+    return how_it_went(plan, judge(result).variants[0], value, variant.id)
 
 
 def _run_once(context: Context, variant: VariantPlan) -> Result:

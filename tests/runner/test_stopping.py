@@ -132,7 +132,7 @@ def test_a_dry_run_refuses_what_the_run_would(bench, option):
 def test_a_dry_run_from_python(inside):
     result = mlflow_bench.run(SIZED, dry_run=True, rounds="auto")
     assert [(each.name, each.status, each.metrics) for each in result.variants] == [(n, "skipped", {}) for n in "ab"]
-    assert "8 to 1,642 trials" in str(result)
+    assert "8 to 324 trials" in str(result)
     assert list(inside.folder.iterdir()) == []
 
 

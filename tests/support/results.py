@@ -51,11 +51,13 @@ def timed(name, times_by_round, **same_in_each):
     return variant(name, {"rounds": rounds, "metrics": summarize(rounds, {}, Metrics())}, step_ms=[1])
 
 
-def judge(measured, limits=None):
+def judge(measured, limits=None, against=()):
     """As the commands do. `limits` are shares by metric, and are added to the gate."""
     gate = [measured.settings.gate, *(f"{name}:{100 * share}%" for name, share in (limits or {}).items())]
     settings = replace(measured.settings, gate=",".join(filter(None, gate)) or None)
-    return words.worded(judging.judge(measured.model_copy(update={"settings": settings}) if limits else measured))
+    return words.worded(
+        judging.judge(measured.model_copy(update={"settings": settings}) if limits else measured, against)
+    )
 
 
 def render_report(judged):
