@@ -3,7 +3,7 @@
 python benchmarks/calibration.py verdicts [--comparisons 100] [--more 3 10] [--spawn] [--torch]
 python benchmarks/calibration.py tails [--comparisons 10] [--spawn]
 python benchmarks/calibration.py schedules [--comparisons 30] [--spawn] [--torch]
-python benchmarks/calibration.py auto [--comparisons 40] [--margin 1] [--spawn] [--torch]
+python benchmarks/calibration.py looks [--comparisons 100] [--more 10] [--rounds auto] [--spawn] [--torch]
 """
 
 import argparse
@@ -11,7 +11,6 @@ import contextlib
 import io
 import math
 from collections import Counter
-from collections.abc import Iterator
 from pathlib import Path
 from statistics import fmean, median
 from types import ModuleType
@@ -21,36 +20,39 @@ import spin_torch
 from scratch import scratch
 
 import mlflow_bench
-from mlflow_bench.analysis.gate import check_gates
-from mlflow_bench.plan.model import MOST_AUTO_ROUNDS
-from mlflow_bench.results.model import Comparison, VariantResult
+from mlflow_bench.analysis.gate import check_gate
+from mlflow_bench.record.settings import Settings
+from mlflow_bench.results.model import Comparison
 
 # Comparisons are run as the cases of one benchmark, so that they share the seconds of planning and importing.
 TOGETHER = 10
 ByMetric = dict[str, Comparison]
 
 
-def cases(loop: ModuleType, change: str, count: int, **settings: object) -> Iterator[tuple[ByMetric, VariantResult]]:
-    """`count` comparisons, each by metric and with its baseline. `change` is what the candidate sets."""
+def benchmark(loop: ModuleType, change: str, **settings: object) -> mlflow_bench.BenchmarkResult:
+    """`change` is what the candidate sets."""
     suite = Path("suite.yaml")
     suite.write_text(f"workload: {loop.__file__}\nvariants: {{a: , b: {{{change}}}}}")
-    for first in range(0, count, TOGETHER):
-        seeds = range(min(TOGETHER, count - first))
-        with contextlib.redirect_stderr(io.StringIO()), contextlib.redirect_stdout(io.StringIO()):
-            result = mlflow_bench.run(suite, matrix={"seed": seeds}, offline=True, **settings)
-        if result.status != "finished":
-            raise SystemExit(f"the benchmark failed:\n{result}")
-        for label, variants in result.cases().items():
-            yield {c.metric: c for c in result.comparisons if c.case_label == label}, variants[0]
+    with contextlib.redirect_stderr(io.StringIO()), contextlib.redirect_stdout(io.StringIO()):
+        result = mlflow_bench.run(suite, offline=True, **settings)
+    if result.status != "finished":
+        raise SystemExit(f"the benchmark failed:\n{result}")
+    return result
 
 
 def compare(loop: ModuleType, change: str, count: int, **settings: object) -> list[ByMetric]:
-    return [comparisons for comparisons, _ in cases(loop, change, count, **settings)]
+    """Make `count` comparisons of 6 rounds, each by metric."""
+    found = []
+    for first in range(0, count, TOGETHER):
+        result = benchmark(loop, change, matrix={"seed": range(min(TOGETHER, count - first))}, rounds=6, **settings)
+        found += [{c.metric: c for c in result.comparisons if c.case_label == label} for label in result.cases()]
+    return found
 
 
 def gate_outcomes(found: list[ByMetric], metric: str, threshold: float) -> Counter[str]:
     """Each as a benchmark of its own, with no correction for the others."""
-    return Counter(check_gates([each[metric]], {metric: threshold})[0].outcome for each in found)
+    settings = Settings(gate=f"{metric}:{threshold:.0%}", rounds=6)
+    return Counter(check_gate([each[metric]], [], settings)[0].outcome for each in found)
 
 
 def half_width(found: list[ByMetric], metric: str) -> float:
@@ -106,31 +108,29 @@ def schedules(loop: ModuleType, count: int, spawn: bool) -> None:
     print(f"mean step, lockstep over sequential: {means['lockstep'] / means['sequential']:.3f} (0.95 to 1.05)")
 
 
-def auto(loop: ModuleType, count: int, spawn: bool, margin_percent: float) -> None:
-    settings = {"rounds": "auto", "margin": f"{margin_percent:g}%", "schedule": "lockstep", "spawn": spawn}
-    found, baselines = zip(*cases(loop, "", count, **settings), strict=True)
-    rounds = [len(each.rounds) for each in baselines]
-    warned = [any("noisier" in text for text in each.warnings) for each in baselines]
-    times = [each["step_ms"] for each in found]
-    narrow = sum(math.log(each.ci[1] / each.ci[0]) / 2 <= math.log1p(margin_percent / 100) for each in times)
-    missed = sum(not each.ci[0] <= 1 <= each.ci[1] for each in times)
-    print(f"the same code, {count} times, with rounds=auto and margin={margin_percent:g}%")
-    print(f"  half-width: median {half_width(list(found), 'step_ms'):.2%}, within the margin in {narrow}")
-    print(f"  the interval missed 1 in {missed} (5% are expected); {dict(Counter(each.verdict for each in times))}")
-    caught = sum(was and not each.ci[0] <= 1 <= each.ci[1] for was, each in zip(warned, times, strict=True))
-    print(f"  {sum(warned)} were warned of noise after the pilot, {caught} of the misses among them")
-    print(
-        f"  rounds: median {median(rounds):g}, from {min(rounds)} to {max(rounds)}; "
-        f"{rounds.count(MOST_AUTO_ROUNDS)} stopped at {MOST_AUTO_ROUNDS}"
-    )
+def looks(loop: ModuleType, count: int, more: list[float], **settings: object) -> None:
+    """Each benchmark runs until its verdict is settled, or its gate."""
+    for percent in (0, *more):
+        change = f"iterations: {round((1 + percent / 100) * loop.Config.iterations)}"
+        print(f"{percent:g}% more work" if percent else "the same code", f"{count} times", sep=", ")
+        for gate in (None, "step_ms:5%"):
+            found = [benchmark(loop, change, gate=gate, **settings) for _ in range(count)]
+            answers = Counter(each.gates[0].outcome if gate else each.conclusions[0].overall for each in found)
+            rounds = [len(each.variants[0].rounds) for each in found]
+            text = (
+                f"  {gate or 'verdict'}: {dict(answers)} in {fmean(rounds):.1f} rounds ({min(rounds)} to {max(rounds)})"
+            )
+            ends = [next(c.ci for c in each.comparisons if c.metric == "step_ms") for each in found]
+            missed = sum(not low <= 1 <= high for low, high in ends)
+            print(text if percent else f"{text}; the interval missed 1 in {missed} (at most 6%)", flush=True)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("what", choices=["verdicts", "tails", "schedules", "auto"])
+    parser.add_argument("what", choices=["verdicts", "tails", "schedules", "looks"])
     parser.add_argument("--comparisons", type=int)
     parser.add_argument("--more", type=float, nargs="*", default=[3], help="the planted extra work, in percent")
-    parser.add_argument("--margin", type=float, default=1, help="the half-width that auto aims for, in percent")
+    parser.add_argument("--rounds", choices=["auto"], help="for looks: go on past the default's bounds")
     parser.add_argument("--spawn", action="store_true", help="start trials from scratch; by default they are forked")
     parser.add_argument("--torch", action="store_true", help="time matrix products; by default plain Python")
     arguments = parser.parse_args()
@@ -140,7 +140,7 @@ if __name__ == "__main__":
             verdicts(loop, arguments.comparisons or 100, arguments.spawn, arguments.more)
         elif arguments.what == "tails":
             tails(arguments.comparisons or 10, arguments.spawn)
-        elif arguments.what == "auto":
-            auto(loop, arguments.comparisons or 40, arguments.spawn, arguments.margin)
+        elif arguments.what == "looks":
+            looks(loop, arguments.comparisons or 100, arguments.more, spawn=arguments.spawn, rounds=arguments.rounds)
         else:
             schedules(loop, arguments.comparisons or 30, arguments.spawn)

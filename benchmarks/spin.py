@@ -20,7 +20,7 @@ def work(iterations: int) -> int:
     return total
 
 
-@workload(steps=20, warmup=2, rounds=6, sensors="none", preload=["json"])
+@workload(steps=20, warmup=2, sensors="none", preload=["json"])
 def spin(config: Config, trial: Trial) -> None:
     for step in trial.steps():
         slow = step.index * config.slow_percent % 100 < config.slow_percent

@@ -10,7 +10,7 @@ class Config:
     iterations: int = 100
 
 
-@workload(steps=20, warmup=2, rounds=6, threads=1, sensors="none", preload=["torch"])
+@workload(steps=20, warmup=2, threads=1, sensors="none", preload=["torch"])
 def spin_torch(config: Config, trial: Trial) -> None:
     import torch
 
