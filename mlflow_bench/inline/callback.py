@@ -5,6 +5,7 @@ import inspect
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from functools import cache
 from typing import TYPE_CHECKING, Any
 
 from transformers import TrainerCallback
@@ -98,7 +99,13 @@ class BenchCallback(TrainerCallback):  # type: ignore[misc]
                 if batches and all(
                     isinstance(each, Mapping) and hasattr(each.get("input_ids"), "numel") for each in batches
                 ):
-                    self._step.log(tokens=_Later(lambda: sum(map(_tokens, batches)) / self._replicas))
+                    tokens = cache(lambda: sum(map(_tokens, batches)))
+                    positions = max(sum(each["input_ids"].numel() for each in batches), 1)
+                    self._step.log(tokens=_Later(lambda: tokens() / self._replicas))
+                    if all(map(_has_mask, batches)):
+                        self._step.log(padding_percent=_Later(lambda: 100 * (1 - tokens() / positions)))
+                if batches and all(rows := [_rows(each) for each in batches]):
+                    self._step.log(samples=sum(rows) / self._replicas)
         return fetched
 
     def _forward_backward(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -188,10 +195,18 @@ def _find_trainer(callback: BenchCallback) -> Any:
 
 def _tokens(batch: Mapping[str, Any]) -> float:
     """Without padding, where a mask tells it."""
-    mask = batch.get("attention_mask")
-    if mask is not None and hasattr(mask, "count_nonzero") and mask.shape == batch["input_ids"].shape:
-        return float(mask.count_nonzero())
-    return float(batch["input_ids"].numel())
+    return float(batch["attention_mask"].count_nonzero() if _has_mask(batch) else batch["input_ids"].numel())
+
+
+def _has_mask(batch: Mapping[str, Any]) -> bool:
+    mask: Any = batch.get("attention_mask")
+    return hasattr(mask, "count_nonzero") and mask.shape == batch["input_ids"].shape
+
+
+def _rows(batch: Any) -> int:
+    """0 if it holds no tensor. Images may come as patches, so token ids say it best."""
+    values: list[Any] = [batch.get("input_ids"), *batch.values()] if isinstance(batch, Mapping) else []
+    return next((len(each) for each in values if getattr(each, "ndim", 0)), 0)
 
 
 def _replicas(trainer: Any) -> int:

@@ -17,7 +17,6 @@ from types import CodeType, FrameType
 from typing import TypeVar
 
 from mlflow_bench.record.profile import Site
-from mlflow_bench.worker import checkout
 from mlflow_bench.worker.loading import is_users
 from mlflow_bench.worker.torch_trace import Node
 
@@ -30,6 +29,7 @@ _MOST_SAMPLES_KEPT = 200_000
 _LONGEST_TEXT = 200
 _NEARBY_LINES = 10
 _PACKAGE = str(Path(__file__).parents[1]) + os.sep
+_FIRST_FOLDER = Path.cwd()  # A script may change it, as Hydra does.
 # They stand between any two modules, and say nothing.
 _PLUMBING = {"_call_impl", "_wrapped_call_impl", "inner", "wrapper", "_fn", "decorate_context", "decorate_autocast"}
 
@@ -161,15 +161,15 @@ def _site(code: CodeType, line: int) -> Site:
 
 @cache
 def _file_name(file: str) -> str:
-    """The same name at every commit."""
+    """The same name at every commit: the path in the repository, or else from the first folder."""
     for mark in ("/site-packages/", "/dist-packages/"):
         if mark in file:
             return file.rpartition(mark)[2]
     if not is_users(file):
         return file.removeprefix(_PACKAGE) if file.startswith(_PACKAGE) else os.path.basename(file)
-    commit = checkout.active()
-    name = os.path.relpath(commit.take(Path(file)) if commit else file)
-    return name if not name.startswith("../..") else os.path.join(*Path(file).parts[-2:])
+    path = Path(_FIRST_FOLDER, file)
+    top = next((each for each in path.parents if (each / ".git").exists()), _FIRST_FOLDER)
+    return str(path.relative_to(top)) if path.is_relative_to(top) else os.path.join(*path.parts[-2:])
 
 
 def summed(pairs: Iterable[tuple[K, float]]) -> dict[K, float]:

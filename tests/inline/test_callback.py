@@ -77,6 +77,7 @@ def test_a_step_is_an_optimizer_step_and_training_is_unchanged(checkpoint):
     assert steps["loss"] == pytest.approx(losses(plain)[1:])
     # Five batches an epoch: two steps of two, and one of one.
     assert steps["tokens"] == [24, 12, 24, 24, 12]
+    assert (steps["samples"], steps["padding_percent"]) == ([4, 2, 4, 4, 2], [25] * 5)
     assert variant.stages == ["fetch", "forward_backward", "optimizer"]
     assert {"gradient_accumulation_steps": 2, "per_device_train_batch_size": 2}.items() <= variant.params.items()
     assert not {"training_step", "get_batch_samples"} & set(vars(measured))

@@ -6,7 +6,9 @@ import venv
 
 import pytest
 
+from mlflow_bench.plan.planner import plan_from_arguments
 from mlflow_bench.probes.git import code_name
+from mlflow_bench.runner.header import code_digest
 from tests.support.bench import ROOT
 
 BENCH = """
@@ -191,6 +193,17 @@ def test_a_script_s_run_names_its_own_repository_in_every_clone(bench):
     assert [each["git_dirty"] for each in (a, b, c)] == ["false", "true", "false"]
     assert a["code"] == c["code"] != b["code"]
     assert "git_commit" not in result["provenance"]
+
+
+def test_what_resume_checks_changes_with_the_script(bench, repository, monkeypatch):
+    monkeypatch.chdir(bench.folder)
+    commit(bench, {"train.py": "pass"})
+    plan = plan_from_arguments(["script", "--script=train.py"])
+    before = code_digest(plan)
+    bench.write("log.txt", "what a trial wrote")
+    assert code_digest(plan) == before
+    bench.write("train.py", "print()")
+    assert code_digest(plan) != before
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""What one call of a torch model tells: its tokens and rows, its precision, and whether it computed the loss."""
+"""What the calls of a torch model tell: their tokens and rows, their precision, and whether they computed the loss."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import inspect
 import math
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 _DATA_PARALLEL = {"DistributedDataParallel", "FullyShardedDataParallel", "FSDPModule", "DeepSpeedEngine"}
@@ -35,6 +35,48 @@ class Batch:
         return (self.positions or 0) if self.unpadded is None else self.unpadded
 
 
+@dataclass
+class Seen:
+    """In one step, or in one captured CUDA graph.
+
+    Attributes:
+        batches: Those of the model calls, and `first_batches` of the first call before each backward pass.
+        fetched: The rows that were loaded, by the id of their dataset.
+        overflows: A scaler's flags, which are still on the device.
+    """
+
+    losses: list[Any] = field(default_factory=list)
+    batches: list[Batch] = field(default_factory=list)
+    first_batches: list[Batch] = field(default_factory=list)
+    fetched: dict[int, int] = field(default_factory=dict)
+    updates: list[Any] = field(default_factory=list)
+    overflows: list[Any] = field(default_factory=list)
+    backwards: int = 0
+    unscored: int = 0
+
+    def with_ids(self) -> list[Batch]:
+        """Empty unless each backward pass had one clear batch of token ids behind it."""
+        found = [each for each in self.batches if each.positions is not None]
+        is_clear = not math.isnan(sum(each.positions or 0 for each in found))
+        return found if is_clear and len(found) == self.backwards else []
+
+    def rows(self) -> float:
+        is_whole = self.first_batches and len(self.first_batches) == self.backwards
+        return sum(each.rows for each in self.first_batches) if is_whole else math.nan
+
+    def add_replay(self, graph: Seen) -> None:
+        """A graph writes to the same tensors at each replay, so they are copied."""
+        self.losses += [each.clone() for each in graph.losses]
+        self.batches += [b if b.unpadded is None else replace(b, unpadded=b.unpadded.clone()) for b in graph.batches]
+        self.first_batches += graph.first_batches
+        self.backwards += graph.backwards
+        self.updates += graph.updates
+
+
+def padding_percent(batches: list[Batch]) -> float:
+    return 100 * (1 - sum(each.tokens() for each in batches) / max(sum(each.positions or 0 for each in batches), 1))
+
+
 class Model:
     """What is known of an outermost module. It keeps no reference to it."""
 
@@ -44,6 +86,8 @@ class Model:
         configs = [each.config for each in modules if hasattr(each, "config")]
         embeddings = [each for each in modules if _is_embedding(torch, each)]
         self.has_weights = next(module.parameters(), None) is not None
+        # Under DDP, Lightning passes the loader's batch as it is. Elsewhere a list may hold single images.
+        self._takes_whole_batch = "training_step" in dir(getattr(module, "module", None))
         self._names = _argument_names(module)
         self._has_own_batch = world_size == 1 or _splits_data(module, modules, world_size)
         self._has_one_sequence = bool(embeddings) and not any(getattr(c, "is_encoder_decoder", False) for c in configs)
@@ -54,6 +98,8 @@ class Model:
     def batch(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Batch:
         if args and not isinstance(args[0], self._tensor) and isinstance(args[0], Mapping):
             return self.batch((), {**args[0], **kwargs})
+        if self._takes_whole_batch and args and isinstance(args[0], tuple | list):
+            args = tuple(args[0])
         tensors = [each for each in (*args, *kwargs.values()) if isinstance(each, self._tensor)]
         ids = kwargs.get("input_ids")
         first: Any = ids if isinstance(ids, self._tensor) else tensors[0] if tensors else None

@@ -32,7 +32,7 @@ class Observer:
         """The process is about to end, without the script's own clean-up."""
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Later:
     """A number that is worked out only after the step's clock has stopped."""
 

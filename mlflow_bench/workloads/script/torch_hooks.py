@@ -10,7 +10,7 @@ import math
 import time
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -19,7 +19,7 @@ from mlflow_bench.workloads.script import model_calls
 from mlflow_bench.workloads.script.config import Config
 from mlflow_bench.workloads.script.imports import wrap
 from mlflow_bench.workloads.script.loaders import Workers, rows_of
-from mlflow_bench.workloads.script.model_calls import Batch, Model
+from mlflow_bench.workloads.script.model_calls import Model, Seen
 from mlflow_bench.workloads.script.optimizers import Optimizers
 from mlflow_bench.workloads.script.stepper import Later, Observer, Stepper
 
@@ -34,36 +34,6 @@ _UNSCORED = (
 _UNEVEN = "the measured steps hold different numbers of optimizer steps; name the loop's body with step_at"
 _SKIPPED = "gradients overflowed, so a measured step skipped its update; raise warmup"
 _BURSTS = "the loader's {0} workers deliver in bursts, which the measured steps cut; make steps a multiple of {0}"
-
-
-@dataclass
-class _Seen:
-    """In one step, or in one captured CUDA graph.
-
-    Attributes:
-        batches: Those of the model calls, and `first_batches` of the first call before each backward pass.
-        fetched: The rows that were loaded, by the id of their dataset.
-        overflows: A scaler's flags, which are still on the device.
-    """
-
-    losses: list[Any] = field(default_factory=list)
-    batches: list[Batch] = field(default_factory=list)
-    first_batches: list[Batch] = field(default_factory=list)
-    fetched: dict[int, int] = field(default_factory=dict)
-    updates: list[Any] = field(default_factory=list)
-    overflows: list[Any] = field(default_factory=list)
-    backwards: int = 0
-    unscored: int = 0
-
-    def with_ids(self) -> list[Batch]:
-        """Empty unless each backward pass had one clear batch of token ids behind it."""
-        found = [each for each in self.batches if each.positions is not None]
-        is_clear = not math.isnan(sum(each.positions or 0 for each in found))
-        return found if is_clear and len(found) == self.backwards else []
-
-    def rows(self) -> float:
-        is_whole = self.first_batches and len(self.first_batches) == self.backwards
-        return sum(each.rows for each in self.first_batches) if is_whole else math.nan
 
 
 @dataclass(frozen=True)
@@ -89,15 +59,15 @@ class TorchHooks(Observer):
         self._optimizers = Optimizers()
         self._workers = Workers()
         self._models: WeakKeyDictionary[Any, Model] = WeakKeyDictionary()
-        self._graphs: WeakKeyDictionary[Any, _Seen] = WeakKeyDictionary()
-        self._seen = self._ended = self._outside_graph = _Seen()
+        self._graphs: WeakKeyDictionary[Any, Seen] = WeakKeyDictionary()
+        self._seen = self._ended = self._outside_graph = Seen()
         self._usual: _Usual | None = None
         self._global_hooks: dict[int, Any] = {}
         self._key = 0
         self._before_module: Any = None
         self._is_free = True
         self._called: Model | None = None
-        self._in_backward = False
+        self._in_backward = self._in_closure = False
         self._in_update = 0
         self._passes = 0
         self._scaled: tuple[Any, Any] | None = None
@@ -199,6 +169,7 @@ class TorchHooks(Observer):
         stepper = self._stepper
         if not (self._is_free and stepper.is_in_loop() and self._torch.is_grad_enabled()):
             return original(source)
+        self._forget_failed_update()
         # A dataset's transforms may be modules too.
         self._watch_modules(False)
         stepper.switch("fetch")
@@ -228,6 +199,7 @@ class TorchHooks(Observer):
         # Checkpointing runs modules, and even backward passes, inside the backward pass.
         if self._in_backward or not stepper.is_in_loop():
             return original(tensors, *args, **kwargs)
+        self._forget_failed_update()
         stepper.notice_work()
         self._note_loss(tensors)
         updates, was_free = len(self._seen.updates), self._is_free
@@ -280,9 +252,12 @@ class TorchHooks(Observer):
 
         def staged(*given: Any, **named: Any) -> Any:
             self._stepper.switch(None)
-            value = closure(*given, **named)
-            self._stepper.switch("optimizer")
-            return value
+            self._in_closure = True
+            try:
+                return closure(*given, **named)
+            finally:
+                self._in_closure = False
+                self._stepper.switch("optimizer")
 
         return (args, kwargs | {"closure": staged}) if "closure" in kwargs else ((args[0], staged, *args[2:]), kwargs)
 
@@ -298,6 +273,11 @@ class TorchHooks(Observer):
             self._stepper.notice_work()
             self._stepper.switch("optimizer")
 
+    def _forget_failed_update(self) -> None:
+        """No hook follows an update that raises, and a search for the batch size goes on after it."""
+        if not self._in_closure:
+            self._in_update = 0
+
     def _count_update(self, optimizer: Any) -> None:
         stepper = self._stepper
         if stepper.is_warming_up():
@@ -310,7 +290,7 @@ class TorchHooks(Observer):
             stepper.unsettle("another optimizer took over", self._warmup)
 
     def _after_update(self, *_: Any) -> None:
-        self._in_update -= 1
+        self._in_update = max(self._in_update - 1, 0)
         if not (self._in_update or self._in_backward) and self._stepper.is_in_loop() and not self._maybe_end_step():
             self._stepper.switch(None)
 
@@ -321,7 +301,7 @@ class TorchHooks(Observer):
 
     def _begin_capture(self, original: Callable[..., None], graph: Any, *args: Any, **kwargs: Any) -> None:
         original(graph, *args, **kwargs)
-        self._outside_graph, self._seen = self._seen, _Seen()
+        self._outside_graph, self._seen = self._seen, Seen()
 
     def _end_capture(self, original: Callable[..., None], graph: Any) -> None:
         captured, self._seen = self._seen, self._outside_graph
@@ -335,12 +315,7 @@ class TorchHooks(Observer):
         original(graph)
         if (captured := self._graphs.get(graph)) is None or not self._stepper.is_in_loop():
             return
-        seen = self._seen
-        seen.losses += [each.clone() for each in captured.losses]
-        seen.batches += [b if b.unpadded is None else replace(b, unpadded=b.unpadded.clone()) for b in captured.batches]
-        seen.first_batches += captured.first_batches
-        seen.backwards += captured.backwards
-        seen.updates += captured.updates
+        self._seen.add_replay(captured)
         self._passes += captured.backwards
         for optimizer in captured.updates:
             self._count_update(optimizer)
@@ -349,7 +324,7 @@ class TorchHooks(Observer):
 
     def log(self, step: Step | None) -> None:
         seen = self._ended = self._seen
-        self._seen = _Seen()
+        self._seen = Seen()
         if step is None:
             return
         if seen.losses and len(seen.losses) == seen.backwards:
@@ -365,14 +340,14 @@ class TorchHooks(Observer):
         if self._usual.has_tokens:
             step.log(tokens=Later(lambda: sum(each.tokens() for each in batches) if batches else math.nan))
             if any(each.unpadded is not None for each in batches):
-                step.log(padding_percent=Later(lambda: _padding_percent(batches)))
+                step.log(padding_percent=Later(lambda: model_calls.padding_percent(batches)))
         if self._usual.datasets:
             step.log(samples=sum(seen.fetched.get(each, 0) for each in self._usual.datasets))
         elif self._usual.has_rows:
             step.log(samples=seen.rows())
 
     def review(self, step: Step) -> None:
-        seen, stepper, self._ended = self._ended, self._stepper, _Seen()
+        seen, stepper, self._ended = self._ended, self._stepper, Seen()
         self._overflowed_steps = (self._overflowed_steps + 1) if any(map(float, seen.overflows)) else 0
         if not (step.measured and self._usual):
             return
@@ -393,10 +368,6 @@ class TorchHooks(Observer):
 
     def release(self) -> None:
         self._workers.stop()
-
-
-def _padding_percent(batches: list[Batch]) -> float:
-    return 100 * (1 - sum(each.tokens() for each in batches) / max(sum(each.positions or 0 for each in batches), 1))
 
 
 def _is_tuning() -> bool:

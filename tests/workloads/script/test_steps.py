@@ -218,6 +218,19 @@ def test_a_tuner_s_probes_are_warm_up(tmp_path, probing):
     assert not doubts(record)
 
 
+@pytest.mark.parametrize("loop", [LOOP, CLOSURE], ids=["plain", "closure"])
+def test_training_goes_on_after_an_update_ran_out_of_memory(tmp_path, loop):
+    failing = """
+        def too_large():
+            raise MemoryError
+        try:
+            optimizer.step(too_large)
+        except MemoryError:
+            pass
+    """
+    assert stages(run_script(tmp_path, [PARTS, ONE, failing, loop])) == [STAGES] * 3
+
+
 def test_probes_that_reach_the_measured_steps_put_them_in_doubt(tmp_path):
     assert "another optimizer took over" in doubts(run_script(tmp_path, [PARTS, PROBES, "fit(3, 0); fit(99, 5)"]))
 
