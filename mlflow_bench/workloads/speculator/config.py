@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import dataclasses
-import re
 import shlex
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -15,7 +14,6 @@ from mlflow_bench.workloads.shared.parameters import DEFAULT_MODEL, shared_param
 BUILT_IN_TEXT = "builtin"
 
 _OWN = {"synthetic", "text", "text_column", "documents", "train_args", "extra_args"}
-_ADDRESS_WITH_SECRET = re.compile(r"://[^/\s]*@|://\S*\?")
 
 
 @dataclass(frozen=True)
@@ -67,8 +65,6 @@ class Config:
     )
 
     def __post_init__(self) -> None:
-        if any(_ADDRESS_WITH_SECRET.search(word) for word in self.words):
-            raise Refusal("a training flag holds an address with a login or a query, which would be logged; remove it")
         if self.synthetic and self.text:
             raise Refusal("synthetic and text ask for different data; give only one of them")
         if self.text_column and not self.text:

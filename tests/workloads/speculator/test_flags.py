@@ -97,12 +97,6 @@ def test_what_cannot_take_effect_is_refused(prepared, flags, params, message):
         prepared(flags, **params)
 
 
-def test_a_login_in_an_endpoint_is_refused_without_being_shown():
-    with pytest.raises(Refusal, match="login") as refusal:
-        Config(train_args="--vllm-endpoint http://me:hunter2@127.0.0.1:1/v1")
-    assert "hunter2" not in str(refusal.value)
-
-
 def test_a_flag_that_suits_one_variant_is_dropped_from_the_other_with_a_warning(prepared):
     run = prepared("--muon-lr 0.5", variants=[{"optimizer": "adamw"}, {"optimizer": "muon"}])
 
