@@ -154,6 +154,8 @@ def copy_redacted(source: Path, target: Path) -> None:
 @lru_cache(maxsize=4096)
 def _words(name: str) -> str | None:
     """None if no value under this name is a secret."""
+    if name.startswith("file."):  # The provenance of a file, such as `token_utils.py`, is its digest.
+        return None
     words = re.sub(r"[\W_]+|(?<=[a-z0-9])(?=[A-Z])", "_", name).strip("_").lower()
     return words if (_CERTAIN.search(words) or _POSSIBLE.search(words)) and not _HARMLESS.search(words) else None
 

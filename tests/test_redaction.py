@@ -52,6 +52,7 @@ ORDINARY = """
     --text_key instruction metric_key=eval_f1_score --sort-key length {"token": "hello"} --tokenizer gpt2
     hub_token=None hub_token=<HUB_TOKEN> --api-key $MY_KEY api_key=${oc.env:KEY} --use_auth_token --lr 1e-4
     --token_budget 100000 --api_key_file keys.txt cache_key=0a1b2c3d4e5f6a7b forward_pass=bfloat16 python -u train.py
+    file.token_utils.py=0a1b2c3d4e5f
     docker run -u 1000:1000 author=somebody first_token_ms=12.5 --bypass everything special_token=reserved0001abc
 """
 

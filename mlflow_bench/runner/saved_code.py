@@ -7,6 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from mlflow_bench.errors import Refusal
+from mlflow_bench.programs import last_lines
 from mlflow_bench.redaction import redact
 from mlflow_bench.temporary import TemporaryFolder
 
@@ -64,5 +65,5 @@ def _git(root: Path, scratch: Path, *arguments: str) -> bytes:
     env = os.environ | _AUTHOR | {"GIT_INDEX_FILE": str(scratch / "index"), "GIT_LITERAL_PATHSPECS": "1"}
     done = subprocess.run(["git", "-c", "core.splitIndex=false", *arguments], cwd=root, env=env, capture_output=True)
     if done.returncode:
-        raise Refusal(f"git {arguments[0]} failed on the saved code: {os.fsdecode(done.stderr).strip()[-300:]}")
+        raise Refusal(f"git {arguments[0]} failed on the saved code: {last_lines(os.fsdecode(done.stderr))}")
     return done.stdout

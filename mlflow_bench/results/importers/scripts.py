@@ -170,6 +170,7 @@ def _variant(
         identity["accelerators_used"] = cards
     return VariantResult(
         name=name,
+        preset=None if name == "default" else name,
         status="finished",
         params=params,
         metrics=measured,
