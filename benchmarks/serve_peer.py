@@ -102,7 +102,14 @@ def ours(url: str, tokenizer: str, load: Load) -> Figures:
 
 
 def aiperf(program: str, url: str, tokenizer: str, load: Load, seed: int) -> Figures:
-    options = [f"--url={url}", "--model=any", f"--tokenizer={tokenizer}", "--endpoint-type=chat", "--streaming"]
+    # Its workers for a trace find a tokenizer only in a hub's cache, so it gets one that holds this folder.
+    if not (cached := Path("hub/models--local--tokenizer").absolute()).exists():
+        for name in ("refs", "snapshots"):
+            (cached / name).mkdir(parents=True)
+        (cached / "refs/main").write_text("0" * 40)
+        (cached / "snapshots" / ("0" * 40)).symlink_to(tokenizer)
+    offline = {"HF_HUB_CACHE": str(cached.parent), "HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
+    options = [f"--url={url}", "--model=any", "--tokenizer=local/tokenizer", "--endpoint-type=chat", "--streaming"]
     options += ["--use-server-token-count", f"--random-seed={seed}"]
     if load.trace:
         options += [f"--input-file={load.trace}", "--custom-dataset-type=mooncake_trace", "--fixed-schedule"]
@@ -114,7 +121,7 @@ def aiperf(program: str, url: str, tokenizer: str, load: Load, seed: int) -> Fig
     # On one core, more processes would only slow its start. It is to reach no other port than the server's.
     options += ["--workers-max=1", "--record-processors=1", "--no-gpu-telemetry", "--no-server-metrics"]
     env = {name: value for name, value in os.environ.items() if not name.startswith("MLFLOW_")}
-    figures = client([program, "profile", *options], env | {"HF_HUB_DISABLE_TELEMETRY": "1"})
+    figures = client([program, "profile", *options], env | offline)
     [result] = read_tool_results([json.loads(Path("aiperf/profile_export_aiperf.json").read_text())])
     return result.metrics | figures
 

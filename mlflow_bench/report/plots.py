@@ -247,13 +247,14 @@ def load_curves(result: Result) -> Figure | None:
             [drawn[name]] = axes.plot(xs, ys, color=f"C{number}", markersize=4, **style)
             labelled = {each.load for each in lines[name] if len(levels) <= _MOST_LABELS or each is lines[name][-1]}
             if result.largest:  # A search's values crowd around its answer.
-                labelled = {lines[name][0].load, max((each.load for each in lines[name] if each.holds), default=0)}
+                labelled = {_at(each, axis) for each in _lines_along(shown, axis)[name]}
             for each, point in zip(lines[name], zip(xs, ys, strict=True), strict=True):
                 if not each.holds:
                     ring: dict[str, Any] = {"color": _TONES["worse"], "fillstyle": "none", "markersize": 10}
                     [drawn["in doubt or over a limit"]] = axes.plot(*point, "o", **ring)
                 if each.load in labelled:
-                    place = {"xytext": (5, 4 if number % 2 else -10), "textcoords": "offset points"}
+                    offset = (-26, 5) if result.largest else (5, 4 if number % 2 else -10)
+                    place = {"xytext": offset, "textcoords": "offset points"}
                     axes.annotate(f"{each.load:g}", point, color=f"C{number}", fontsize=8, **place)
         if (bound := bounds.get(time) or meanings[base].limit) is not None:
             drawn["limit"] = axes.axvline(bound, color=_TONES["worse"], linestyle="--", linewidth=0.8)

@@ -101,7 +101,7 @@ class Sweep:
             texts.append("± is the 95% interval.")
         if any(row.tied for row in rows):
             texts.append("tied: cannot be told from the best, allowing for the many comparisons.")
-        if (axes := self.result.pareto_of) and any(row.pareto for row in rows):
+        if (axes := self.result.pareto_of) and len(self.rows) > 2 and any(row.pareto for row in rows):
             texts.append(f"Pareto: no row beats it on {axes[0]} or {axes[1]} without losing on the other.")
         if len({len(row.variant.rounds) for row in self.rows if row.fits}) > 1:
             texts.append("Rows that were out got no more rounds, and the order allows for the machine's drift since.")
