@@ -11,6 +11,7 @@ from typing import Any
 
 from mlflow_bench.errors import Refusal
 from mlflow_bench.plan.model import Commit
+from mlflow_bench.programs import last_lines
 from mlflow_bench.temporary import TemporaryFolder
 from mlflow_bench.worker.checkout import VARIABLE, Checkout
 
@@ -56,7 +57,7 @@ def _check_out(repository: Path, commit: str, folder: Path) -> dict[str, list[st
         env = {k: v for k, v in os.environ.items() if k not in ("GIT_DIR", "GIT_INDEX_FILE", "GIT_WORK_TREE")}
         done = subprocess.run(["git", *options, *arguments], cwd=cwd, env=env, capture_output=True)
         if done.returncode:
-            said = os.fsdecode(done.stderr).strip()[-300:]
+            said = last_lines(os.fsdecode(done.stderr))
             raise Refusal(f"cannot check out {commit[:10]} of {repository}: {said}; fetch it, or free some space")
         return list(filter(None, os.fsdecode(done.stdout).removesuffix("\n").split("\0")))
 

@@ -129,7 +129,8 @@ def _line_before(frame: FrameType) -> int:
 @cache
 def is_own(file: str) -> bool:
     """A built-in workload's code counts as the user's, unless all it does is run theirs."""
-    return is_users(file) or (file.startswith(f"{_PACKAGE}workloads") and f"{os.sep}script{os.sep}" not in file)
+    is_built_in = file.startswith(f"{_PACKAGE}workloads/") and not file.startswith(f"{_PACKAGE}workloads/script/")
+    return is_built_in or is_users(file)
 
 
 def sites_of(frames: Frames) -> tuple[Site, ...]:
