@@ -12,6 +12,7 @@ import json
 import ssl
 import sys
 import time
+from collections import deque
 from contextlib import suppress
 
 FAULTS = ("http", "stream", "cut", "hang", "short", "cache", "no_usage")
@@ -53,6 +54,7 @@ class Mock:
         self.ballast = b"x" * (options.ballast_mib << 20)
         self.prefixes = {}
         self.served = 0
+        self.freed_s = deque()
 
     async def handle(self, reader, writer):
         with suppress(ConnectionError, asyncio.IncompleteReadError):
@@ -105,17 +107,20 @@ class Mock:
         tokens = min(asked - (fault == "short"), options.stop or asked)
         piece, sent = chunk(chat, " word" * options.per_chunk), 0
         async with self.slots:
-            first_s = clock() + options.ttft_ms / 1000
+            # From when the slot was due to be free, so that a busy host does not lower the capacity.
+            first_s = max(at_s, self.freed_s.popleft() if self.freed_s else 0) + options.ttft_ms / 1000
             for made in (*range(1, tokens, options.per_chunk), tokens):
-                if reader.at_eof() or writer.is_closing():
-                    return
-                while (wait_s := first_s + (made - 1) * options.tpot_ms / 1000 - clock()) > 0:
+                due_s = first_s + (made - 1) * options.tpot_ms / 1000
+                while not reader.at_eof() and (wait_s := due_s - clock()) > 0:
                     await asyncio.sleep(max(wait_s, 0.001))  # uvloop may wake early.
+                if reader.at_eof() or writer.is_closing():
+                    return self.freed_s.append(clock())
                 writer.write(piece if made - sent == options.per_chunk else chunk(chat, " word" * (made - sent)))
                 first_s += options.stall_ms / 1000 * (sent < tokens // 2 <= made)
                 sent = made
                 if fault in ("stream", "cut"):
                     return writer.write(event({"error": "out of cache"}) + b"0\r\n\r\n" if fault == "stream" else b"")
+            self.freed_s.append(due_s)
         self.served += 1
         usage = {"prompt_tokens": len(words), "completion_tokens": tokens, "total_tokens": len(words) + tokens}
         usage["prompt_tokens_details"] = {"cached_tokens": cached}
