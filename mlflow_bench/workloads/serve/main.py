@@ -16,12 +16,12 @@ from mlflow_bench import Asked, Finished, Load, Metric, Step, Trial, workload
 from mlflow_bench.limits import parse_within
 from mlflow_bench.record.metrics import samples_needed
 from mlflow_bench.workloads.serve.config import GPU_DEFAULTS, MAX_CONNECTIONS, Config, translate
+from mlflow_bench.workloads.serve.launching import find_model, send_alone, start
 from mlflow_bench.workloads.serve.measures import CUT_PROMPTS, Measures
 from mlflow_bench.workloads.serve.prepare import prepare
 from mlflow_bench.workloads.serve.server_metrics import ServerMetrics
 from mlflow_bench.workloads.serve.servers import Requests, kind_of
 from mlflow_bench.workloads.serve.sessions import Exchange, Sessions, plan_load
-from mlflow_bench.workloads.serve.starting import find_model, send_alone, start
 from mlflow_bench.workloads.serve.traffic import Traffic
 
 if TYPE_CHECKING:

@@ -22,6 +22,7 @@ from mlflow_bench.workloads.serve.config import Config
 from mlflow_bench.workloads.serve.prose import WORDS, Prose
 from mlflow_bench.workloads.serve.rows import Entry, Row, columns, is_system
 from mlflow_bench.workloads.shared.text import read_dataset
+from mlflow_bench.workloads.shared.text_files import Row as FileRow
 
 MAX_SAMPLED = 20_000
 MAX_REPLAYED = 100_000
@@ -129,8 +130,15 @@ def _entries(config: Config, warn: Warn) -> Iterator[Entry]:
         name = str(config.dataset)
         rows = read_dataset(name, config.dataset_split, columns(config), config.dataset_name, warn)
         if not Path(name).expanduser().exists() and not config.replay:
-            rows = islice(rows, MAX_SAMPLED)  # The rest may be terabytes.
+            rows = _first_rows(rows, name, warn)
     return (Entry(row, config) for row in rows)
+
+
+def _first_rows(rows: Iterator[FileRow], dataset: str, warn: Warn) -> Iterator[FileRow]:
+    """The rest of a hub dataset may be terabytes."""
+    yield from islice(rows, MAX_SAMPLED)
+    if next(rows, None):
+        warn(f"only the first {MAX_SAMPLED:,} rows of {dataset} are sampled; to sample all, download it")
 
 
 def _read(config: Config, warn: Warn) -> Iterator[tuple[float, list[Row]]]:
