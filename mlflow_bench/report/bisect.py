@@ -18,7 +18,7 @@ def answer_lines(result: Result, found: Bisect) -> list[Line]:
     span = f"From {found.commits[0][:10]} to {found.commits[-1][:10]}"
     if ends.broken:
         return [
-            Line(f"Both ends must run, and {_commit(found, c)} does not: {why}", "worse")
+            Line(f"Both ends need a sound figure. {_commit(found, c)} has none: {why}", "worse")
             for c, why in ends.broken.items()
         ]
     change = f"{found.metric} {_ratio(ends.ratio, ends.ci)}"
