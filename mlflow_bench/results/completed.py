@@ -72,9 +72,10 @@ def read_completed(events: Iterable[Event]) -> Completed:
                 completed.looks.update(dict.fromkeys(event.variants, event))
             case Extended():
                 completed.extended, completed.seconds = event, 0.0
-                for number in completed.looks.keys() & event.variants:
-                    done = completed.looks[number].done
-                    completed.looks[number] = Look(done, event.variants, done, variants=event.variants)
+                for number in event.variants:
+                    # The look at which they ended is taken again. One that is still ahead stays as it was planned.
+                    if (look := completed.looks.get(number)) and not look.going_on:
+                        completed.looks[number] = Look(look.done, event.variants, look.done, variants=event.variants)
             case Restarted():
                 completed.dropped -= set(event.variants)
                 for number in event.variants:
