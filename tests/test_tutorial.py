@@ -29,6 +29,7 @@ def columns(output):
 def test_the_tutorial_goes_as_it_says(bench):
     sections = re.split(r"^## \d\. ", PAGE, flags=re.MULTILINE)
     script = f"echo '{STEP}'\n".join("".join(blocks("sh", section)) for section in sections)
+    script = script.rstrip() + " --dry_run"  # The bisection would take minutes, and has tests of its own.
     bench.write(".gitconfig", "[user]\nname = reader\nemail = reader@example.com\n")
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     done = subprocess.run(
@@ -40,8 +41,9 @@ def test_the_tutorial_goes_as_it_says(bench):
         text=True,
     )
     assert done.returncode == 0, done.stdout
-    printed = done.stdout.split(STEP)[1:]
-    for shown, output in zip(blocks("text", PAGE), printed, strict=True):
+    *printed, bisection = done.stdout.split(STEP)[1:]
+    assert "There are 3 commits to search" in bisection
+    for shown, output in zip(blocks("text", PAGE)[:-1], printed, strict=True):
         assert columns(shown) <= columns(output)  # With an energy sensor, a ranking has more.
     assert "Start the UI" in printed[0] and "The run" in printed[0]
 

@@ -19,7 +19,7 @@ def command(paths: tuple[Path, ...]) -> None:
     """Log result files to MLflow.
 
     It reads mlflow-bench's own result files and benchmark folders, and the JSON of llama-bench, `vllm bench serve`,
-    AIPerf and the scripts in docs/migrating.md. Importing a file again adds no second run.
+    AIPerf and the scripts in docs/results.md. Importing a file again adds no second run.
 
     \b
     Example:

@@ -7,7 +7,7 @@ from itertools import groupby
 from mlflow_bench.analysis.history import Series
 from mlflow_bench.record.metrics import split_statistic
 from mlflow_bench.report import words
-from mlflow_bench.report.blocks import Block, Folded, Heading, Line, Table
+from mlflow_bench.report.blocks import WIDTH, Block, Folded, Heading, Line, Table
 from mlflow_bench.report.document import comparison_blocks, gate_lines, gate_outcome
 from mlflow_bench.report.output import Document, Rows
 from mlflow_bench.results.model import Comparisons, PastRun
@@ -101,7 +101,11 @@ def _table(series: Series, last: int | None = None) -> Table:
         where = [commit(run), words.shortened(run.provenance.get("host", ""), 16), run.run_id or ""]
         rows.append([f"{started(run):%Y-%m-%d %H:%M}", *where, words.number(series.values[index]), mark])
     header = ["started (UTC)", "commit", "host", "run", series.metric + words.per(series.per), ""]
-    return Table(header, rows, [4], ["warning"] * len(rows))
+    table = Table(header, rows, [4], ["warning"] * len(rows))
+    if table.width > WIDTH:  # The host goes, so that a run's id stays in one piece.
+        header, *rows = ([*row[:2], *row[3:]] for row in (header, *rows))
+        table = Table(header, rows, [3], table.tones)
+    return table
 
 
 def _heading(series: Series) -> Heading:

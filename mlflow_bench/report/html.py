@@ -27,7 +27,7 @@ def of_result(result: Result) -> Document:
 
 
 def report(result: Result) -> list[Block]:
-    """The first screen has the answer, where it was measured, and one picture. The details fold away."""
+    """Lay out the page. Its first screen has the answer and the table that decides, and the details fold away."""
     sweep = Sweep.of(result)
     where = Line(" · ".join(f"{name}: {value}" for name, value in document.circumstances(result).items()), "note")
     blocks: list[Block]
@@ -48,13 +48,15 @@ def _of_pair(result: Result, where: Line) -> list[Block]:
     """Or of one configuration, or of a sweep in which none finished."""
     lines, shown = document.answer_lines(result), 2 * _UNFOLDED_LINES
     blocks: list[Block] = [*lines[:shown], Folded("The others", lines[shown:]), *document.gate_outcome(result.gates)]
-    blocks += [where, *pictures({"Ratios": plots.ratios(result.comparisons, result.margin)}), *_load_curves(result)]
+    cases = result.cases()
+    blocks += [where, *(each for label in cases if len(cases) <= 2 for each in document.case_blocks(result, label))]
     blocks += document.gate_lines(result.gates) + document.warning_lines(result)
-    if len(cases := result.cases()) > 2:
+    blocks += [*pictures({"Ratios": plots.ratios(result.comparisons, result.margin)}), *_load_curves(result)]
+    if len(cases) > 2:
         return blocks + _each_case(result)
     blocks += pictures({"Scaling over the matrix": plots.scaling(result)})
     for label, variants in cases.items():
-        blocks += document.case_blocks(result, label)
+        blocks += [Heading(label)] if label else []
         blocks += [Folded("Plots", _case_pictures(variants)), *_details(result, label, variants)]
     return blocks
 

@@ -1,4 +1,4 @@
-# Eight models from 0.6B to 7B, for a 32 GB Mac or one 80 GB card. README.md has the memory estimate.
+# Eight models from 0.6B to 7B, for a 32 GB Mac or one 80 GB card. docs/benchmarks.md has the memory estimate.
 workload: mlx_cce
 
 batch_size: 8

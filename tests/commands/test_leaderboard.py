@@ -16,7 +16,7 @@ from mlflow_bench.analysis.leaderboard import boards, like_work
 from mlflow_bench.cli import commands
 from mlflow_bench.commands.history import history
 from mlflow_bench.commands.leaderboard import Filters, leaderboard
-from mlflow_bench.report import terminal
+from mlflow_bench.report import comparisons, terminal
 from mlflow_bench.report.leaderboard import blocks
 from mlflow_bench.results.model import PastRun, Round
 from mlflow_bench.store import records
@@ -203,3 +203,15 @@ def test_history_names_a_series_by_model_machine_and_what_differs():
         "small on 2 x H100",
         "large on EPYC (8 CPUs)",
     }
+
+
+def test_a_history_of_long_names_keeps_each_run_s_id_whole_in_120_columns():
+    facts = {"git_commit": "c" * 40, "git_dirty": "true", "host": "a-long-name.cluster.example.com"}
+    known = {"name": "a", "workload": "w", "provenance": facts, "run_id": "f" * 32}
+    runs = [
+        PastRun(benchmark=str(day), started_at=day * DAY_S, metrics={"peak_memory_mib": mib}, **known)
+        for day, mib in enumerate([100] * 4 + [200] * 4)
+    ]
+    text = terminal.render(comparisons.history(series_of(runs, "peak_memory_mib", 0.02), None))
+    assert text.count("f" * 32) == 8 and "change point: x2.000" in text
+    assert max(map(len, text.splitlines())) <= 120

@@ -90,14 +90,13 @@ def test_each_workload_s_report_shows_in_the_artifact_viewer(page, server, monke
 
 
 @pytest.mark.parametrize("scheme", ["light", "dark"])
-@pytest.mark.parametrize("workload", ["mlx_cce", "moe_optimizer"])
-def test_the_answer_and_one_picture_are_on_the_first_screen_of_a_narrow_viewer(page, workload, scheme):
+@pytest.mark.parametrize("workload", ["mlx_cce", "generate", "moe_optimizer"])
+def test_the_answer_and_its_whole_table_are_on_the_first_screen_of_a_narrow_viewer(page, workload, scheme):
     narrow = page.context.browser.new_page(viewport={"width": 600, "height": 600}, color_scheme=scheme)
     narrow.set_content(render_report(load_path(STORED / f"{workload}.json")))
-    narrow.locator("img").first.evaluate("image => image.decode()")
-    for part in (narrow.locator("p").first, narrow.get_by_text("Machine:"), narrow.locator("img").first):
+    for part in (narrow.locator("p").first, narrow.get_by_text("Machine:"), narrow.locator("table").first):
         box = part.bounding_box()
-        assert box["y"] + box["height"] <= 600
+        assert box["y"] + box["height"] <= 600 and box["x"] + box["width"] <= 600
     assert narrow.evaluate("document.documentElement.scrollWidth") <= 600
     red = narrow.evaluate("parseInt(getComputedStyle(document.body).backgroundColor.slice(4))")
     assert (red < 50) == (scheme == "dark")
