@@ -91,6 +91,8 @@ def case_blocks(result: Result, label: str) -> list[Block]:
     how = [label, words.count(rounds, "round") if rounds else "", schedule]
     blocks: list[Block] = [Heading(f"{result.workload}: {', '.join(filter(None, how))}".removesuffix(": "))]
     compared = [each for each in result.comparisons if each.case_label == label]
+    # A tiny stage can be all noise. Its row is still among the report's details.
+    compared = [each for each in compared if not words.is_noise(each) or variants[0].meanings[each.metric].headline]
     for _, group in groupby(compared, key=lambda each: (each.baseline, each.candidate)):
         blocks += comparison_blocks(listed) if (listed := headlines(list(group))) else []
     shown = {name for each in compared if each.method != "history" for name in (each.baseline, each.candidate)}
@@ -126,9 +128,10 @@ def answer_lines(result: Result) -> list[Line]:
         found = largest_lines(result, _FEW)
         is_told = found and len(sweep.rows) == 1 and sweep.rows[0].fits  # The search's value is the whole answer.
         return [*found, *([] if is_told else [sweep.answer()]), *pair, *_way_on(result)]
+    labels = list(result.cases())
     lines = [
-        Line(f"{label}: {line.text}" if label else line.text, line.tone)
-        for label in result.cases()
+        Line(f"{label}: {line.text}" if label and labels[1:] else line.text, line.tone)
+        for label in labels
         for line in verdict_lines(result, label)
     ]
     return [*largest_lines(result), *lines, *_way_on(result)]

@@ -45,6 +45,7 @@ _PROBLEMS: dict[Kind, tuple[str, str]] = {
     ),
     "unread_history": ("no history", "the earlier runs could not be read"),
 }
+_WIDEST = 100  # An interval's high end over its low end.
 _PLAIN_ASPECTS = ("step_ms", "peak_memory_mib", "energy_j_per_step")
 # What varies between two warnings that say the same: numbers, and what is in brackets or quotes.
 _DETAILS = re.compile(r"[\d.,]+|\([^)]*\)|'[^']*'")
@@ -92,7 +93,13 @@ def interval(comparison: Comparison) -> str:
     if comparison.ci is None:
         return ""
     low, high = comparison.ci
-    return "too wide to tell" if high > 100 * low else f"{low:.3f} to {high:.3f}"
+    return "too wide to tell" if high > _WIDEST * low else f"{low:.3f} to {high:.3f}"
+
+
+def is_noise(comparison: Comparison) -> bool:
+    """Whether its interval is too wide to show, and says nothing."""
+    ci = comparison.ci
+    return ci is not None and ci[1] > _WIDEST * ci[0] and comparison.verdict == "inconclusive"
 
 
 def verdict(comparison: Comparison) -> str:

@@ -140,3 +140,13 @@ def test_without_tokens_the_smallest_case_is_not_the_answer():
 
     assert answer().startswith("Best of each case: experts=1, b (not clearly); experts=64, b. None is best of all")
     assert answer(rank_by="step_ms").startswith("Best: experts=1, b ")
+
+
+def test_one_case_s_answer_comes_first_and_a_stage_of_pure_noise_is_left_out():
+    fields = {"case": {"n": 1}, "case_label": "n=1", "stages": ["tiny"]}
+    a = variant("a", fields, step_ms=[100, 101, 99], tiny_ms=[0.01, 2, 0.3])
+    b = variant("b", fields, step_ms=[50, 51, 49], tiny_ms=[2, 0.01, 0.3])
+    done = judge(result(a, b))
+    text = terminal.render(document.summary(done))
+    assert text.startswith("b against a: better time (x0.50)") and "w: n=1, 3 rounds" in text
+    assert "tiny_ms" not in text and "tiny_ms" in render_report(done)
