@@ -127,7 +127,7 @@ def answer_lines(result: Result) -> list[Line]:
         pair = [Line(each.text, each.overall) for each in result.conclusions if len(sweep.rows) == 2]
         found = largest_lines(result, _FEW)
         is_told = found and len(sweep.rows) == 1 and sweep.rows[0].fits  # The search's value is the whole answer.
-        return [*found, *([] if is_told else [sweep.answer()]), *pair, *_way_on(result)]
+        return [*([] if is_told else [sweep.answer()]), *pair, *found, *_way_on(result)]
     labels = list(result.cases())
     lines = [
         Line(f"{label}: {line.text}" if label and labels[1:] else line.text, line.tone)
@@ -161,7 +161,9 @@ def largest_lines(result: Result, most: int | None = None) -> list[Line]:
         found = f"{each.value:,}" + (f", at {words.number(cost)} per million tokens" if cost else "")
         text = f"Largest {each.parameter}{whose}{where}: {found}. Limit: {words.shortened(each.limit, 160)}"
         tried = ", ".join(f"{value:,}{'' if fits else ' (no)'}" for value, fits in each.tried)
-        lines.append(Line(f"{text}. Tried: {tried}." if tried else f"{text}."))
+        lines.append(Line(f"{text}."))
+        if tried and (most is None or len(result.largest) <= 2):  # Many searches have theirs behind a click.
+            lines.append(Line(f"  Tried: {tried}.", "note"))
     return first_lines(lines, most, "such limits")
 
 

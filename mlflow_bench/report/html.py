@@ -69,7 +69,7 @@ def _of_sweep(sweep: Sweep, where: Line) -> list[Block]:
     if (whole := sweep.table()) != table:
         blocks.append(Folded(f"The whole table, of {len(sweep.rows):,} rows and all headline metrics", [whole]))
     for what, lines in (
-        ("What limits each configuration", document.largest_lines(result) if result.largest[5:] else []),
+        ("What limits each configuration", document.largest_lines(result) if result.largest[2:] else []),
         ("Gate checks", document.gate_lines(result.gates)),
         ("Failed or skipped", sweep.endings()),
         ("Warnings", document.warning_lines(result)),

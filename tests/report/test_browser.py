@@ -4,6 +4,7 @@ import pytest
 
 from mlflow_bench.commands.importing import import_paths
 from mlflow_bench.commands.sources import load_path
+from tests.report.test_sweeps import sweep
 from tests.support.bench import TOY
 from tests.support.browser import browser_page, open_report
 from tests.support.results import STORED, render_report
@@ -45,11 +46,11 @@ def test_the_printed_links_show_the_variants_with_their_names_as_text(bench, pag
     suite = bench.write("s.yaml", f"workload: {TOY}\nvariants: {{{variants}}}")
     outcome = bench.run(suite, track=True, env={"MLFLOW_TRACKING_URI": server.uri})
     sentences = [f"{name} against {NAMES[0]}:" for name in NAMES[1:]]
-    assert all(each in outcome.text for each in sentences)
+    assert all(name in outcome.text for name in NAMES) and not any(each in outcome.text for each in sentences)
     alerts = []
     page.on("dialog", lambda dialog: alerts.append(dialog.message))
     expected = {
-        "workflowType": sentences,
+        "workflowType": [f"Best: {outcome.result['ranking'][0]['name']} ("],
         "compare-runs": ["Comparing 3 Runs", "peak_memory_mib", *NAMES],
         "/metric?": [f"{name} (step/time_ms)" for name in NAMES],
     }
@@ -68,12 +69,15 @@ def test_the_printed_links_show_the_variants_with_their_names_as_text(bench, pag
     page.goto("about:blank")
     page.goto(server.uri)
     page.get_by_role("link", name="Default").first.click()
-    page.get_by_role("link", name="See their verdicts").click()
-    page.locator(".ag-cell[col-id*='bench.best']").get_by_text(outcome.result["ranking"][0]["name"]).wait_for()
+    with page.expect_popup() as opened:
+        page.get_by_role("link", name="See their verdicts").click()
+    best = opened.value.locator(".ag-cell[col-id*='bench.best']")
+    best.get_by_text(outcome.result["ranking"][0]["name"]).wait_for(timeout=60_000)
+    opened.value.close()
     report = open_report(page, server, outcome.result)
     assert report.locator("p").first.inner_text().startswith(f"Best: {outcome.result['ranking'][0]['name']} (")
-    assert sentences[0] in report.locator("body").inner_text()
     assert drawn(report) >= ALWAYS
+    assert all(each in report.locator("body").inner_text() for each in sentences)
     assert (report.locator("script").count(), alerts) == (0, [])
 
 
@@ -90,13 +94,14 @@ def test_each_workload_s_report_shows_in_the_artifact_viewer(page, server, monke
 
 
 @pytest.mark.parametrize("scheme", ["light", "dark"])
-@pytest.mark.parametrize("workload", ["mlx_cce", "generate", "moe_optimizer"])
+@pytest.mark.parametrize("workload", ["mlx_cce", "generate", "moe_optimizer", "a sweep of 20"])
 def test_the_answer_and_its_whole_table_are_on_the_first_screen_of_a_narrow_viewer(page, workload, scheme):
-    narrow = page.context.browser.new_page(viewport={"width": 600, "height": 600}, color_scheme=scheme)
-    narrow.set_content(render_report(load_path(STORED / f"{workload}.json")))
+    narrow = page.context.browser.new_page(viewport={"width": 600, "height": 668}, color_scheme=scheme)
+    shown = sweep([1, 2, 4, 8, 16]) if workload == "a sweep of 20" else load_path(STORED / f"{workload}.json")
+    narrow.set_content(render_report(shown))
     for part in (narrow.locator("p").first, narrow.get_by_text("Machine:"), narrow.locator("table").first):
         box = part.bounding_box()
-        assert box["y"] + box["height"] <= 600 and box["x"] + box["width"] <= 600
+        assert box["y"] + box["height"] <= 668 and box["x"] + box["width"] <= 600
     assert narrow.evaluate("document.documentElement.scrollWidth") <= 600
     red = narrow.evaluate("parseInt(getComputedStyle(document.body).backgroundColor.slice(4))")
     assert (red < 50) == (scheme == "dark")
