@@ -205,7 +205,7 @@ def is_overloaded(served: Sequence[Request], offered_per_s: float) -> bool:
     in_order = sorted(served, key=lambda each: each.call.index)
     runs = [list(run) for is_high, run in groupby(in_order, lambda each: each.call.ahead >= usual) if is_high]
     busiest, idlest = max(runs, key=len), sorted(served, key=lambda each: each.call.ahead)[: len(served) // 4]
-    start_s, end_s = busiest[0].call.due_s, busiest[-1].call.end_s
+    start_s, end_s = busiest[0].call.end_s, busiest[-1].call.end_s
     done = sorted((each for each in served if start_s < each.call.end_s <= end_s), key=lambda each: each.call.end_s)
     if len(busiest) < len(served) / 8 or len(done) < _FEWEST_IN_BACKLOG:
         return False
