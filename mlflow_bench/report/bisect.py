@@ -10,6 +10,7 @@ from mlflow_bench.results.model import Result
 
 _MOST_LISTED = 10
 _SMALLEST_SHARE = 0.2  # Of the largest line. The profile is one trial, so smaller ones may be noise.
+_PASSED_OVER = "passed over"
 _PURPOSES = {"ends": "the two ends", "search": "search", "confirm": "fresh rounds"}
 
 
@@ -48,7 +49,9 @@ def comparisons(found: Bisect) -> list[Block]:
     ]
     header = ["comparison", "before", "after", "rounds", "ratio", "95% interval", "answer"]
     tones = ["worse" if each.worse else "" for each in found.answers]
-    return [Heading(f"bisect: {found.metric}"), Table(header, rows, range(3, 6), tones)]
+    limits = dict.fromkeys(f"{each.question.limit:.1%}" for each in found.answers if each.ratio and not each.worse)
+    notes = [Line(f"{_PASSED_OVER}: not shown to be over {' or '.join(limits)} worse.", "note")] if limits else []
+    return [Heading(f"bisect: {found.metric}"), Table(header, rows, range(3, 6), tones), *notes]
 
 
 def progress_line(found: Bisect, answer: Answer) -> str:
@@ -98,7 +101,8 @@ def _code_lines(result: Result, found: Bisect, culprit: Culprit) -> list[Line]:
 def _cells(answer: Answer) -> list[str]:
     if not (answer.ratio and answer.ci):
         return ["", "", "", _outcome(answer)]
-    return [str(answer.rounds), f"{answer.ratio:.3f}", "{:.3f} to {:.3f}".format(*answer.ci), _outcome(answer)]
+    outcome = "worse" if answer.worse else _PASSED_OVER
+    return [str(answer.rounds), f"{answer.ratio:.3f}", "{:.3f} to {:.3f}".format(*answer.ci), outcome]
 
 
 def _outcome(answer: Answer) -> str:

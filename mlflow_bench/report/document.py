@@ -195,8 +195,10 @@ def circumstances(result: Result) -> dict[str, str]:
     facts = [result.provenance | each.provenance for each in ran]
 
     def commit(own: dict[str, str]) -> str:
-        notes = [own.get("git_branch"), "with uncommitted changes" * (own.get("git_dirty") == "true")]
-        said = ", ".join(filter(None, notes))
+        branch = own.get("git_branch", "")
+        notes = [] if own.get("git_commit", "").startswith(branch) else [branch]  # A `git_ref` may be the id itself.
+        notes += ["with uncommitted changes"] if own.get("git_dirty") == "true" else []
+        said = ", ".join(notes)
         return own["git_commit"][:10] + (f" ({said})" if said else "") if "git_commit" in own else ""
 
     def machine(own: dict[str, str]) -> str:
