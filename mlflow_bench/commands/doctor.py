@@ -27,6 +27,7 @@ from mlflow_bench.store.connection import connect
 CHECKS = ("time", "memory", "energy", "probes", "noise", "backends")
 _MARKS = {"passed": ("pass", "green"), "failed": ("FAIL", "red"), "skipped": ("skip", "yellow")}
 _NAME_WIDTH = 22
+_INDENT = 21  # Where a finding's text begins.
 Finding = tuple[str, bool, str]
 _TORCH = (
     "import torch; from mlflow_bench.worker.devices import resolve_torch; "
@@ -58,7 +59,10 @@ def command(verify: bool, only: str | None, device: str | None, output: str | No
         click.secho(title, bold=True)
         for name, fine, detail in findings:
             mark = click.style("ok", fg="green") if fine else click.style("no", fg="yellow")
-            click.echo(f"  {mark}  {name:<14} {redact(detail)}")
+            text = redact(detail)
+            if sys.stdout.isatty() and _INDENT + len(text) > shutil.get_terminal_size().columns:
+                text = text.replace("; ", ";\n" + " " * _INDENT, 1)  # The fix gets a line of its own.
+            click.echo(f"  {mark}  {name:<14} {text}")
     return Exit.DONE
 
 
