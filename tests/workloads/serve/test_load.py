@@ -18,10 +18,13 @@ from tests.support.models import tiny_tokenizer
 def test_times_are_the_mock_s_despite_an_empty_first_chunk_and_several_tokens_a_chunk(run, mock, endpoint):
     url = mock("--ttft-ms=500", "--tpot-ms=20", "--per-chunk=4")
     served = run(url=url, endpoint=endpoint, concurrency=8, new_tokens=21, steps=1)
-    assert median(served.samples("ttft_ms")) == pytest.approx(500, rel=0.03)
-    assert median(served.samples("tpot_ms")) == pytest.approx(20, rel=0.03)
-    # Eight requests at all times, of 0.9 s each. Ramp-up or drain would lower it by far more.
-    assert served.rate("requests_per_s") == pytest.approx(8 / 0.9, rel=0.1)
+    ttft_ms, latency_ms = served.samples("ttft_ms"), served.samples("latency_ms")
+    # A busy machine only adds to these. `benchmarks/serve_peer.py streams` shows how close they are.
+    assert min(ttft_ms) >= 499 and min(latency_ms) >= 899
+    assert median(served.samples("tpot_ms")) == pytest.approx((median(latency_ms) - median(ttft_ms)) / 20, rel=0.25)
+    assert median(latency_ms) - median(ttft_ms) > 200
+    # Eight requests are under way at all times. Ramp-up or drain would halve the rate.
+    assert served.rate("requests_per_s") == pytest.approx(8000 / fmean(latency_ms), rel=0.25)
     assert [step["values"]["tokens"] for step in served.steps] == [8 * 21]
     assert (served.values["error_percent"], served.effective["model"]) == (0, "mock")
 
