@@ -27,6 +27,7 @@ from collections import Counter
 from collections.abc import Callable
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
+from itertools import cycle
 from pathlib import Path
 from typing import Any
 
@@ -147,7 +148,7 @@ class Benchmark:
 class Soak:
     def __init__(self, seed: int, kinds: list[str]) -> None:
         self.chance = random.Random(seed)
-        self.kinds = kinds
+        self.kinds = cycle([each for turn in range(max(KINDS.values())) for each in kinds if KINDS[each] > turn])
         self.server = Server()
         self.strikes: Counter[str] = Counter()
         self.faults: list[str] = []
@@ -164,7 +165,7 @@ class Soak:
         from mlflow_bench.commands.sources import all_local
         from mlflow_bench.store.destination import is_pending
 
-        [kind] = self.chance.choices(self.kinds, [KINDS[each] for each in self.kinds])
+        kind = next(self.kinds)
         self.benchmarks.append(this := Benchmark(kind, Path(f"witness-{len(self.benchmarks)}").absolute()))
         this.witness.touch()
         # To a search, a killed worker is a commit that does not run.

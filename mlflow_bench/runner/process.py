@@ -144,7 +144,10 @@ class WorkerProcess:
         """A full disk is no fault of the variant's, so it interrupts the benchmark."""
         said = f"{ending.reason}\n{last_lines(self._read_output()[-4096:], 1)}"
         places = [self.link.folder.parent, home(), Path.cwd()]
-        if ending.status == "failed" and (disk := diagnosis.full_disk(said, places)):
+        for _ in range(2):  # A worker that ended at once has yet to be accepted, and then heard.
+            self.link.wait(0)
+        disk = self.link.folder.parent if self.link.had_no_room else diagnosis.full_disk(said, places)
+        if ending.status == "failed" and disk:
             self.end(Ending("interrupted"))
             raise DiskFull(disk)
         self.end(ending)

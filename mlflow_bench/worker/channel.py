@@ -14,6 +14,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from mlflow_bench.errors import NO_ROOM
 from mlflow_bench.record.events import Event, as_record, encode
 from mlflow_bench.record.worker_jobs import Job, write_job
 from mlflow_bench.temporary import SHORT_PARENT, TemporaryFolder, usual_parent
@@ -61,8 +62,14 @@ class Channel:
 
     def emit(self, event: Event) -> None:
         line = encode(as_record(event) | self._stamp)
-        while line:
-            line = line[os.write(self._events, line) :]
+        try:
+            while line:
+                line = line[os.write(self._events, line) :]
+        except OSError as error:
+            if error.errno not in NO_ROOM:
+                raise
+            self._runner.send(no_room=True)  # The socket is the only way left to say why we end.
+            os._exit(1)
 
     def ask(self, question: str, /, **fields: Any) -> dict[str, Any]:
         """Block until the runner answers."""
@@ -92,6 +99,7 @@ class Link:
         self._ranks: dict[Peer, int | None] = {}
         self.questions: dict[int, dict[str, Any]] = {}
         self.closed: list[int] = []
+        self.had_no_room = False
 
     def wait(self, timeout_s: float) -> None:
         """Sleep until a rank asks something or leaves. Unanswered questions are in `questions`, by rank."""
@@ -127,5 +135,7 @@ class Link:
             if rank is None:  # Its first message says who it is.
                 self._ranks[peer] = message["rank"]
                 self.pids[message["rank"]] = message["pid"]
+            elif "no_room" in message:
+                self.had_no_room = True
             else:
                 self.questions[rank] = message

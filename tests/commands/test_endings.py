@@ -82,6 +82,24 @@ def test_a_full_disk_interrupts_and_the_benchmark_can_be_resumed(bench):
     assert (bench.folder / "runs").read_text().count("run") == 3
 
 
+def test_a_worker_that_can_write_nothing_at_all_interrupts_too(bench):
+    source = """
+        import dataclasses, resource
+        from mlflow_bench import workload
+
+        @dataclasses.dataclass
+        class Config:
+            pass
+
+        @workload()
+        def mute(config: Config, trial):
+            resource.setrlimit(resource.RLIMIT_FSIZE, (0, 0))
+            for step in trial.steps():
+                pass
+    """
+    assert "the disk is full at" in bench.run(bench.write("mute.py", source), *ONCE, code=2).text
+
+
 def test_the_full_disk_is_named_and_shared_memory_is_none(tmp_path):
     assert full_disk("OSError: [Errno 28] No space left on device: '/data/a.pt'", [tmp_path]) == "/data/a.pt"
     assert full_disk("unable to write to file </torch_12_34>: No space left on device (28)", [tmp_path]) is None
