@@ -221,15 +221,15 @@ def _figures(result: Result, width: int | None) -> list[Block]:
         return [*(each for label in result.cases() for each in case_blocks(result, label)), *warning_lines(result)]
     table = sweep.table(ROWS_SHOWN, width)
     blocks: list[Block] = [Heading(f"{result.workload}: {sweep.title}"), table, *sweep.notes(len(table.rows))]
-    # Under a load a pair is ranked unasked, and the ranking has no room for the figures that explain it.
-    is_pair = len(result.variants) == 2 and bool(result.conclusions) and result.variants[0].meanings.is_under_load
+    # Under a load even one or two are ranked, and the ranking has no room for the figures that explain them.
+    is_few = len(result.variants) == 1 + len(result.conclusions) <= 2 and result.variants[0].meanings.is_under_load
     for label, variants in result.cases().items():
-        if is_pair:
+        if is_few:
             blocks += case_blocks(result, label)
         elif profile := profile_blocks(variants):
             blocks += [Heading(label or result.workload), *profile]
     blocks += first_lines(sweep.endings(), _FEW, "reasons") + warning_lines(result, _FEW - 1)
-    if 0 < len(result.conclusions) <= _PAIRS_IN_A_COMMENT and not is_pair:
+    if 0 < len(result.conclusions) <= _PAIRS_IN_A_COMMENT and not is_few:
         pairs = [
             each for label in result.cases() for each in (*case_blocks(result, label), *verdict_lines(result, label))
         ]
