@@ -168,8 +168,7 @@ class Checkout:
 
     def imported(self) -> list[str]:
         """The top-level modules that came from the commit."""
-        modules = [each for each in list(sys.modules.values()) if isinstance(each, ModuleType)]
-        specs = [object.__getattribute__(each, "__dict__").get("__spec__") for each in modules]
+        specs = of_modules("__spec__")
         ours = [spec for spec in specs if spec and spec.origin and self._is_tracked(Path(spec.origin))]
         return sorted(self._taken | {spec.name.partition(".")[0] for spec in ours})
 
@@ -233,3 +232,12 @@ def activate() -> None:
         checkout.enter()
         sys.meta_path.insert(0, checkout)
         sys.addaudithook(checkout.audit)
+
+
+def of_modules(name: str) -> list[Any]:
+    """Read one attribute of every imported module, with None where it is absent.
+
+    Asking a lazy module for it would import more, and a cffi library only claims to be a module.
+    """
+    modules = [each for each in list(sys.modules.values()) if issubclass(type(each), ModuleType)]
+    return [object.__getattribute__(each, "__dict__").get(name) for each in modules]

@@ -96,13 +96,8 @@ class FileWatch:
 
     def facts(self) -> dict[str, str]:
         """Their digests, by their paths from the folder in which the trial began."""
-        # A module is read from its cached bytecode. Asking a lazy module for an attribute would import it.
-        spaces = (
-            object.__getattribute__(each, "__dict__")
-            for each in list(sys.modules.values())
-            if isinstance(each, type(sys))
-        )
-        modules = {file for space in spaces if isinstance(file := space.get("__file__"), str) and file.endswith(".py")}
+        # A module is read from its cached bytecode, so its source is never seen to be opened.
+        modules = {file for file in checkout.of_modules("__file__") if isinstance(file, str) and file.endswith(".py")}
         places = {self._project, *(Path(each).parent for each in self._named)}
         found: dict[str, str] = {}
         for path in map(Path, sorted(filter(is_users, (self._named | self._read | modules) - self._written))):

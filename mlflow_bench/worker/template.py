@@ -10,11 +10,11 @@ import re
 import sys
 from contextlib import suppress
 from pathlib import Path
-from types import ModuleType
 
 from mlflow_bench.garbage import collected_afterwards
 from mlflow_bench.record.worker_jobs import PrepareJob, TemplateJob, read_job
 from mlflow_bench.worker.channel import Channel
+from mlflow_bench.worker.checkout import of_modules
 
 # pyarrow starts it, and transformers imports pyarrow. It only returns freed memory; a fork does that by itself.
 _DISPENSABLE_THREAD = "jemalloc_bg_thd"
@@ -66,11 +66,7 @@ def serve(folder: str) -> str:
 
 
 def _files() -> list[str]:
-    """Those of the imported modules. Asking a lazy module for an attribute could import more."""
-    modules = [each for each in list(sys.modules.values()) if isinstance(each, ModuleType)]
-    return [
-        file for each in modules if isinstance(file := object.__getattribute__(each, "__dict__").get("__file__"), str)
-    ]
+    return [file for file in of_modules("__file__") if isinstance(file, str)]
 
 
 def _descriptors() -> dict[str, str]:

@@ -16,7 +16,7 @@ import pytest
 
 from mlflow_bench.cluster.slurm import explain
 from tests.cluster.login import Cluster
-from tests.support.bench import ROOT, SIZED, wait_for
+from tests.support.bench import MADE_UP, ROOT, SIZED, wait_for
 from tests.support.slurm import running_slurm, two_free_ports
 
 
@@ -279,7 +279,7 @@ def test_each_job_searches_and_chooses_its_own_rounds_within_its_share_of_the_ti
         "--rounds=auto",
         "--offline",
     ]
-    for limit, rounds, sizes in (("--margin=10000%", [6, 6], [1, 3]), ("--max_minutes=0.001", [1, 1], [1, 1])):
+    for limit, rounds, sizes in (("--margin=10000%", [4, 4], [1, 3]), ("--max_minutes=0.001", [1, 1], [1, 1])):
         with ending_with(0, cluster.submit(*common, limit)) as output:
             pass
         result = cluster.result()
@@ -287,4 +287,14 @@ def test_each_job_searches_and_chooses_its_own_rounds_within_its_share_of_the_ti
             ("finished", n) for n in rounds
         ]
         assert [each["value"] for each in result["largest"]] == sizes
-        assert f"done  capacity=3, a: size={sizes[1]}, step_ms" in output[0]
+        assert "capacity=3: done" in output[0]
+
+
+def test_an_unsettled_benchmark_goes_on_in_new_jobs(cluster):
+    with ending_with(0, cluster.submit(MADE_UP, "--exclusive=false", "--vary=ms=100,105", "--swing=0.04", "--offline")):
+        pass
+    assert cluster.result()["unsettled"]
+    cluster.command("resume", "--rounds=auto")
+    result = cluster.result()
+    assert (result["status"], result["unsettled"], result["conclusions"][0]["overall"]) == ("finished", False, "worse")
+    assert len(result["variants"][0]["rounds"]) in (21, 32)

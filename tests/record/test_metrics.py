@@ -83,7 +83,7 @@ def test_declared_metrics_and_the_model_parameter_reach_verdicts_gates_and_tags(
         ("http/500", "b", "tripped"),
     ]
     assert "worse http/500 (x3.00)" in result.conclusions[0].text
-    assert records.variant_tags(result, b)["bench.model"] == "tiny"
+    assert records.variant_tags(result)[1]["bench.model"] == "tiny"
     assert mlflow_bench.BenchmarkResult.load(result.folder / "journal.jsonl").gates == result.gates
 
 

@@ -91,6 +91,7 @@ def test_the_gate_example_fails_a_slower_commit_and_passes_a_comment(bench, repo
         command = ["bash", ROOT / "examples/pull_request_gate.sh", "bench.py", "main", "--steps=10", "--offline"]
         return subprocess.run(command, cwd=bench.folder, env=bench.env | {"PATH": path}, capture_output=True, text=True)
 
+    commit(bench, {"bench.py": BENCH.replace(", rounds=1", "")})
     commit(bench, {"src/mylib/core.py": "# A comment.\n" + CORE.format(edition=1, seconds=0.05)})
     passed = gate()
     assert passed.returncode == 0, passed.stdout + passed.stderr

@@ -25,7 +25,7 @@ def test_a_known_duration_and_allocation_are_reported_without_the_warm_up(bench)
 
 
 def test_memory_covers_the_process_tree_and_no_child_is_left(bench):
-    outcome = bench.run(TOY, "--b.child_mib=150", "--rounds=1", "--trace=trace")
+    outcome = bench.run(TOY, "--b.child_mib=150", "--rounds=1", "--schedule=sequential", "--trace=trace")
     assert 150 < outcome.metrics("b")["peak_rss_mib"] - outcome.metrics("a")["peak_rss_mib"] < 165
     [child] = [int(what.split()[1]) for _, _, what, _ in bench.trace() if what.startswith("child")]
     assert not is_alive(child)
