@@ -108,9 +108,8 @@ def past(inside, values, **fields):
     client = inside.client()
     for day, value in enumerate(values):
         whole = result(variant("it's", fields, step_ms=[value]), id=f"day-{day}", provenance={"git_commit": f"c{day}"})
-        run_id = client.create_run(
-            "0", 86_400_000 * (day + 1), records.variant_tags(whole, whole.variants[0])
-        ).info.run_id
+        [tags] = records.variant_tags(whole)
+        run_id = client.create_run("0", 86_400_000 * (day + 1), tags).info.run_id
         client.log_batch(run_id, metrics=[Metric("step_ms", value, 0, 0)])
         client.set_terminated(run_id)
 
@@ -160,7 +159,7 @@ def test_run_exits_3_when_its_gate_trips_or_its_history_is_too_short(bench):
         in bench.run(TOY, "--b.hold_mib=50", "--rounds=3", "--gate=peak_memory_mib:2%", code=3).text
     )
     text = bench.run(TOY, "--variants=a", "--gate=step_ms:5%", "--gate_history=5", code=3, track=True).text
-    assert "it takes 3 earlier runs" in text
+    assert "it takes 3 sound earlier runs" in text
 
 
 def test_a_benchmark_that_is_read_from_its_journal_keeps_its_gate_against_history(inside):
