@@ -114,6 +114,8 @@ class Rounds:
                     self._context.journal.append(Warned(message, variants=self._ids))
             # A first trial that has only been set up can go on alone, so a GPU user loses no time.
             kept = [each for each in self._open if len(self._open) == 1 and each.waiting_for == "ready"]
+            if not kept:
+                self._context.progress.say("Lockstep does not suit these variants, so the round starts again.")
             for trial in list(self._open):
                 if trial in kept:
                     trial.run_to_end()

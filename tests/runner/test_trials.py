@@ -57,7 +57,7 @@ def test_waiting_for_a_turn_does_not_count_toward_the_time_limit(bench):
 
 def test_lockstep_stops_the_whole_tree_and_a_killed_runner_leaves_nothing(bench):
     options = ["--a.child_mib=1", "--b.fault=hang", "--b.fault_at=1", "--trace=trace", "--offline"]
-    with bench.start("run", TOY, *options) as runner:
+    with bench.start("run", TOY, "--schedule=lockstep", *options) as runner:
         wait_for(lambda: ("b", "measured 1") in [(row[0], row[2]) for row in bench.trace()])
         pids = {row[0]: row[3] for row in bench.trace()}
         [child] = [int(row[2].split()[1]) for row in bench.trace() if row[2].startswith("child")]
@@ -126,7 +126,7 @@ def test_non_finite_losses_are_counted_and_bar_a_better_verdict(bench):
 
 def test_loss_curves_that_part_are_said_loudly(bench):
     outcome = bench.run(TOY, "--b.loss_scale=1.01", "--rounds=1")
-    assert "warning: b did NOT compute what a did: loss differs from position 0 of 4" in outcome.text
+    assert "They did NOT compute the same thing: loss differs from position 0 of 4" in outcome.text
     assert (outcome.comparison("step_ms")["ci"], outcome.comparison("step_ms")["verdict"]) == (None, "inconclusive")
 
 

@@ -39,6 +39,14 @@ class Outcome:
         return found
 
 
+class Started(subprocess.Popen):
+    def __exit__(self, error, *rest):
+        """A test that fails does not wait for a command that was made to hang."""
+        if error:
+            self.kill()
+        super().__exit__(error, *rest)
+
+
 class Bench:
     def __init__(self, folder):
         self.folder = folder
@@ -59,7 +67,7 @@ class Bench:
         return path
 
     def start(self, *args, env=None):
-        return subprocess.Popen(
+        return Started(
             [sys.executable, "-m", "mlflow_bench", *map(str, args)],
             cwd=self.folder,
             env=self.env | (env or {}),
@@ -72,10 +80,7 @@ class Bench:
     def command(self, *args, env=None, code=0):
         """Any command. It must exit with `code`, and a refusal must show no traceback."""
         with self.start(*args, env=env) as process:
-            try:
-                text = process.communicate()[0]
-            finally:
-                process.kill()
+            text = process.communicate()[0]
         assert process.returncode == code, text
         assert code != 2 or "Traceback" not in text, text
         return Outcome(code, text, None)
