@@ -16,7 +16,7 @@ class Config:
     fused: bool = param(False, "use torch's fused kernel")
 
 
-@workload(variants={"plain": {}, "fused": {"fused": True}}, requires=["torch"], steps=20, warmup=3, rounds=2)
+@workload(variants={"plain": {}, "fused": {"fused": True}}, requires=["torch"], steps=20, warmup=3)
 def attention(config: Config, trial: Trial) -> None:
     """One attention layer, forward and backward."""
     import torch

@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Iterable, Sequence
+from statistics import fmean
 from typing import Any, Literal
 
 from mlflow_bench.analysis import intervals
 from mlflow_bench.analysis.intervals import Estimate
-from mlflow_bench.record.metrics import COMPARED_STATISTICS, STATISTICS, Metrics, split_statistic
+from mlflow_bench.record.metrics import COMPARED_STATISTICS, STATISTICS, Metric, Metrics, split_statistic
 from mlflow_bench.results.model import Agreement, Comparison, Output, VariantResult, Verdict
 from mlflow_bench.results.soundness import Problem, problems, shared_meanings, unequal_work, varied_sizes, work_unit
 from mlflow_bench.results.summary import percentile
@@ -92,7 +93,7 @@ def compare_variants(
         }
         if unit and metrics.is_per_step(name):
             fields |= {"per": unit, "work": (baseline.metrics[unit], candidate.metrics[unit])}
-        compared.append(_measured(Comparison(**fields), sides, margin, quality=bool(metrics[name].quality)))
+        compared.append(_measured(Comparison(**fields), sides, margin, metrics[name]))
     return compared
 
 
@@ -175,10 +176,10 @@ def _comparable(variant: VariantResult, metrics: Metrics) -> list[str]:
     return sorted(filter(wanted, variant.metrics), key=place)
 
 
-def _measured(comparison: Comparison, sides: Sequence[VariantResult], margin: float, *, quality: bool) -> Comparison:
+def _measured(comparison: Comparison, sides: Sequence[VariantResult], margin: float, metric: Metric) -> Comparison:
     if any(each.leaves_no_ratio for each in comparison.problems):
         return comparison
-    if quality:
+    if metric.quality:
         before, after = (side.metrics[comparison.metric] for side in sides)
         if before <= 0:  # Rounding alone takes a divergence above 0, and no margin can be a share of that.
             return with_problem(comparison, Problem("from_zero"))
@@ -193,7 +194,8 @@ def _measured(comparison: Comparison, sides: Sequence[VariantResult], margin: fl
     if comparison.method == "paired":
         estimate = intervals.paired(a, b, plain=plain, looks=sides[1].looks, pilot=sides[1].pilot_rounds)
     else:
-        estimate = intervals.separate(a, b, plain=plain)
+        drift = 0.0 if metric.is_memory else intervals.DRIFT * (abs(fmean(a)) if plain else 1)
+        estimate = intervals.separate(a, b, drift, plain=plain)
     return with_estimate(comparison.model_copy(update={"rounds": len(b)}), estimate, margin, plain=plain)
 
 

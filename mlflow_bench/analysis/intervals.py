@@ -13,6 +13,8 @@ from mlflow_bench.results.summary import standard_deviation
 
 LEVEL = 0.05
 _POWER = 0.8
+# How far a machine's speed is taken to drift between runs that were not interleaved, as a standard deviation.
+DRIFT = 0.03
 # A benchmark that runs until it is settled is judged only after so many rounds.
 LOOKS = (4, 6, 9, 14, 21, 32, 48, 72, 108, 162, 243, 365, 547, 821)
 # With these levels, the intervals of all looks hold together at 95%.
@@ -91,8 +93,11 @@ def paired(
     return Estimate(fmean(scaled), error, len(spread_from) - 1, level_after(len(scaled), looks=looks))
 
 
-def separate(baseline: Sequence[float], candidate: Sequence[float], *, plain: bool = False) -> Estimate:
-    """Rounds of two benchmarks: Welch's interval. It knows nothing of drift between them."""
+def separate(baseline: Sequence[float], candidate: Sequence[float], drift: float, *, plain: bool = False) -> Estimate:
+    """Rounds that were not interleaved: Welch's interval.
+
+    A drift moves all rounds of a side alike, so they cannot show it. It is no estimate, and so adds degrees of freedom.
+    """
     scale = float if plain else math.log
     sides = [[scale(value) for value in side] for side in (baseline, candidate)]
     shift = fmean(sides[1]) - fmean(sides[0])
@@ -100,7 +105,8 @@ def separate(baseline: Sequence[float], candidate: Sequence[float], *, plain: bo
         return Estimate(shift)
     parts = [standard_deviation(side) ** 2 / len(side) for side in sides]
     spread = sum(part**2 / (len(side) - 1) for part, side in zip(parts, sides, strict=True))
-    return Estimate(shift, math.sqrt(sum(parts)), sum(parts) ** 2 / spread if spread else 1)
+    variance = sum(parts) + 2 * drift**2
+    return Estimate(shift, math.sqrt(variance), min(variance**2 / spread, 1000) if spread else 1000)
 
 
 def against_history(earlier: Sequence[float], value: float, *, plain: bool = False) -> Estimate:

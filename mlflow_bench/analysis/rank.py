@@ -15,8 +15,6 @@ from mlflow_bench.results.soundness import breaches, contests, problems, shared_
 
 RATES = tuple(f"{unit}_per_s" for unit in WORK_UNITS)
 _RIVALS = 16  # The first rows, which the others are tested against. All pairs of 1,000 rows would take minutes.
-# How far a machine's speed is taken to drift between cases that were not interleaved, as a standard deviation.
-_DRIFT = 0.03
 
 
 @dataclass(frozen=True)
@@ -135,7 +133,7 @@ def _race(
     fitted = {id(r.variant): r for block in blocks for r in _fit([row for row in rows if row.block == block])}
     best, *rest = rows = sorted((fitted[id(each)] for each in group), key=lambda row: row.cost)
     reach = result.margin * abs(best.cost) if plain else math.log1p(result.margin)
-    drift = 0.0 if metrics[by].is_memory else _DRIFT * (abs(best.cost) if plain else 1)
+    drift = 0.0 if metrics[by].is_memory else intervals.DRIFT * (abs(best.cost) if plain else 1)
     apart = _told_apart(result, best.variant, by)
     for place, row in enumerate(rest, 1):
         key, is_close = id(row.variant), row.cost - best.cost <= reach
@@ -188,13 +186,8 @@ def _gap(above: _Row, below: _Row, drift: float, rows: int) -> Estimate:
     if len(shared) > 1 and below.freedom:
         shift = fmean(below.rounds[at] - above.rounds[at] for at in shared)
         return Estimate(shift, math.sqrt((above.variance + below.variance) / count), below.freedom, level)
-    apart = intervals.separate(list(above.rounds.values()), list(below.rounds.values()), plain=True)
-    if apart.error is None:
-        return apart
-    error = math.sqrt(apart.error**2 + 2 * drift**2)
-    # The allowance for drift is no estimate, so it adds degrees of freedom (Welch's formula).
-    freedom = min(apart.freedom * (error / apart.error) ** 4, 1000) if apart.error else 1000
-    return Estimate(apart.shift, error, freedom, level)
+    apart = intervals.separate(list(above.rounds.values()), list(below.rounds.values()), drift, plain=True)
+    return replace(apart, level=level)
 
 
 def _told_apart(result: Result, best: VariantResult, by: str) -> Collection[tuple[str, str]]:

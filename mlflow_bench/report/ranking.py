@@ -106,9 +106,7 @@ class Sweep:
         if len({len(row.variant.rounds) for row in self.rows if row.fits}) > 1:
             texts.append("Rows that were out got no more rounds, and the order allows for the machine's drift since.")
         if not self.result.interleaved and len({row.case_label for row in rows}) > 1:
-            texts.append(
-                "Rows of different cases were not interleaved, so the machine's drift is in their differences."
-            )
+            texts.append("Rows of different cases were not interleaved, so their ties allow for the machine's drift.")
         if hidden := len(self.rows) - shown:
             texts.append(f"The report has the other {words.count(hidden, 'row')}.")
         return [Line(text, "note") for text in texts]

@@ -31,8 +31,8 @@ _PROBLEMS: dict[Kind, tuple[str, str]] = {
     "not_comparable": ("not comparable", "not comparable: {detail}"),
     "not_interleaved": (
         "not interleaved",
-        "the runs were not interleaved, so no interval or gate can tell a change from the machine's drift. Run both "
-        "sides as variants of one benchmark (--vary git_ref=main,HEAD), or gate with --gate-history",
+        "the runs were not interleaved, so the intervals allow for a drift of the machine's speed; a shared one may "
+        "drift more. Run both sides as variants of one benchmark (--vary git_ref=main,HEAD), or use --gate-history",
     ),
     "unmatched": ("missing", "has no match in {detail}"),
     "one_round": ("one round", "one round gives no verdict"),

@@ -30,7 +30,7 @@ def test_intervals_and_percentiles_equal_the_libraries():
         a, b, c = chance.lognormal(0, 0.2, count), chance.lognormal(0.1, 0.4, count), chance.lognormal(size=count + 3)
         for ours, theirs in (
             (intervals.paired(a, b), stats.ttest_rel(np.log(b), np.log(a))),
-            (intervals.separate(a, c), stats.ttest_ind(np.log(c), np.log(a), equal_var=False)),
+            (intervals.separate(a, c, 0), stats.ttest_ind(np.log(c), np.log(a), equal_var=False)),
         ):
             assert ours.interval == pytest.approx(np.exp(theirs.confidence_interval()))
             assert ours.p_value == pytest.approx(theirs.pvalue)
@@ -48,11 +48,11 @@ def test_six_rounds_find_ten_percent():
     assert alarms(intervals.paired(a, 1.1 * b) for a, b in round_means(np.random.default_rng(1), TRIES, 2, 6)) > 0.9
 
 
-def test_separate_benchmarks_hold_their_rate_only_without_drift():
+@pytest.mark.parametrize("drift", [0, intervals.DRIFT])
+def test_separate_benchmarks_hold_their_rate_under_the_drift_that_is_allowed_for(drift):
     chance = np.random.default_rng(2)
-    means = round_means(chance, TRIES, 2, 6)
-    assert alarms(intervals.separate(*pair) for pair in means) == ONE_IN_TWENTY
-    assert alarms(intervals.separate(*pair) for pair in means * chance.lognormal(0, 0.03, (TRIES, 2, 1))) > 0.2
+    means = round_means(chance, TRIES, 2, 6) * chance.lognormal(0, drift, (TRIES, 2, 1))
+    assert alarms(intervals.separate(*pair, drift) for pair in means) == ONE_IN_TWENTY
 
 
 @pytest.mark.parametrize("earlier", [3, 10])

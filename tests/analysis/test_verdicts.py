@@ -124,7 +124,7 @@ def test_separate_benchmarks_are_matched_by_case_and_name_and_say_what_differs()
         return variant(name, {"case": {"size": size}, "case_label": f"size={size}", **fields}, step_ms=scaled(factor))
 
     first = result(case(1, "x", 1), case(1, "y", 2), case(2, "x", 3, packages={"torch": "1"}))
-    found = compared(first, result(case(2, "x", 6, packages={"torch": "2"}), case(1, "y", 2)), step_ms=0.05)
+    found = compared(first, result(case(2, "x", 6, packages={"torch": "2"}), case(1, "y", 2)), step_ms=0.1)
     assert [(c.case_label, c.candidate, round(c.ratio, 6), c.method) for c in found.comparisons] == [
         ("size=2", "B: x", 2, "separate"),
         ("size=1", "B: y", 1, "separate"),
@@ -133,6 +133,16 @@ def test_separate_benchmarks_are_matched_by_case_and_name_and_say_what_differs()
     assert sorted(each.outcome for each in found.gates) == ["passed", "tripped", "unjudged"]
     assert "A: x (size=1): has no match in B" in found.warnings
     assert all(words in found.warnings[-1] for words in ("drift", "git_ref", "--gate-history"))
+
+
+def test_separate_benchmarks_take_no_drift_for_a_change_in_time_but_memory_does_not_drift():
+    sides = (result(variant("a", step_ms=scaled(each), peak_memory_mib=scaled(each))) for each in (1, 1.06))
+    found = compared(*sides, step_ms=0.02, peak_memory_mib=0.02)
+    assert {name: each.verdict for name, each in by_metric(found).items()} == {
+        "step_ms": "inconclusive",
+        "peak_memory_mib": "worse",
+    }
+    assert [each.outcome for each in found.gates] == ["inconclusive", "tripped"]
 
 
 def test_runs_that_are_not_comparable_are_named_so_and_fail_a_gate():
