@@ -13,7 +13,7 @@ from mlflow_bench.workloads.mlx_cce.config import (
     default_variants,
     translate,
 )
-from mlflow_bench.workloads.shared.mlx_runtime import allows_tf32, import_mlx_lm, shorten_queue, start_mlx
+from mlflow_bench.workloads.shared.mlx_runtime import allows_tf32, import_mlx_lm, shorten_queue, spare_a_core, start_mlx
 from mlflow_bench.workloads.shared.models import fetch_model
 from mlflow_bench.workloads.shared.text import pack_tokens
 
@@ -86,6 +86,8 @@ def mlx_cce(config: Config, trial: Trial) -> None:
     maybe_set_recommended_wired_limit()
     if on_gpu and mx.cuda.is_available():
         trial.effective(mlx_queue=shorten_queue(config.queue_mb))
+    if not on_gpu and (threads := spare_a_core()):
+        trial.effective(blas_threads=threads)
     with trial.timed("load"):
         model, effective = load_for_training(trial.prepared["model"], config, on_gpu=on_gpu)
         mx.eval(model.parameters())

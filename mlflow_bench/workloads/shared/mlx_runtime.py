@@ -16,7 +16,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -37,10 +37,12 @@ class Blas:
     """Attributes:
     name: What computes MLX's float32 products on the CPU.
     problem: Why that is slow, and the fix. None where it is fast.
+    openblas: Where it is an OpenBLAS, its function of a name such as `get_config`.
     """
 
     name: str
     problem: str | None = None
+    openblas: Callable[[str], Any] | None = None
 
 
 class _Unavailable(Exception):
@@ -65,6 +67,22 @@ def start_mlx(trial: Trial, *, tf32: bool = True) -> bool:
         if blas.problem:
             trial.warn(f"MLX's matrix products are many times slower than they could be: {blas.problem}")
     return on_gpu
+
+
+def spare_a_core() -> int | None:
+    """Keep OpenBLAS off one core, unless its threads were chosen. Return their number, if that changed it.
+
+    Its threads wait for each other in every product. With one on each core, any other program makes a step several
+    times slower, and that noise hides every difference.
+    """
+    openblas = load_blas().openblas
+    if openblas is None or os.environ.keys() & {"OPENBLAS_NUM_THREADS", "OMP_NUM_THREADS"}:
+        return None
+    threads = len(os.sched_getaffinity(0)) - 1
+    if not 0 < threads < openblas("get_num_threads")():
+        return None
+    openblas("set_num_threads")(threads)
+    return threads
 
 
 def allows_tf32() -> bool:
@@ -153,7 +171,7 @@ def load_blas() -> Blas:
             system = ctypes.CDLL("libopenblas.so.0", ctypes.RTLD_GLOBAL)
         except OSError:
             return Blas(_BUNDLED, f"{reason}, or install OpenBLAS (Debian and Ubuntu: libopenblas0)")
-        return Blas(f"{_version(system, 'openblas_get_config')} (system)")
+        return _openblas("system", lambda name: system[f"openblas_{name}"])
 
 
 def _forward_to_numpy() -> Blas:
@@ -179,7 +197,7 @@ def _forward_to_numpy() -> Blas:
         return Blas(
             "MLX's own", "this build of MLX keeps to a BLAS of its own; if that is slow, use the mlx[cpu] wheel"
         )
-    return Blas(f"{_version(openblas, 'scipy_openblas_get_config64_')} (NumPy's)")
+    return _openblas("NumPy's", lambda name: openblas[f"scipy_openblas_{name}64_"])
 
 
 def _build_forwarder() -> Path:
@@ -203,10 +221,10 @@ def _build_forwarder() -> Path:
     return library
 
 
-def _version(library: ctypes.CDLL, function: str) -> str:
-    describe = library[function]
+def _openblas(whose: str, function: Callable[[str], Any]) -> Blas:
+    describe = function("get_config")
     describe.restype = ctypes.c_char_p
-    return " ".join(describe().decode().split()[:2])
+    return Blas(f"{' '.join(describe().decode().split()[:2])} ({whose})", openblas=function)
 
 
 def main() -> None:

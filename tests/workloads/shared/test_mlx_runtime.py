@@ -69,3 +69,13 @@ def test_a_blas_that_comes_too_late_is_not_claimed(tmp_path):
 def test_mlx_lm_is_imported_without_torch(tmp_path):
     script = f"import sys, {MODULE} as m; m.import_mlx_lm(); print('mlx_lm' in sys.modules, 'torch' in sys.modules)"
     assert python(tmp_path, "-c", script).split() == ["True", "False"]
+
+
+@pytest.mark.skipif(not 1 < (os.cpu_count() or 1) <= 64, reason="OpenBLAS starts a thread for each of up to 64 cores")
+def test_a_core_is_spared_unless_the_threads_were_chosen(tmp_path, monkeypatch):
+    for name in ("OPENBLAS_NUM_THREADS", "OMP_NUM_THREADS"):
+        monkeypatch.delenv(name, raising=False)
+    script = f"import {MODULE} as m; print(m.spare_a_core(), m.load_blas().openblas('get_num_threads')())"
+    cores = len(os.sched_getaffinity(0))
+    assert python(tmp_path, "-c", script).split() == [str(cores - 1)] * 2
+    assert python(tmp_path, "-c", script, OMP_NUM_THREADS=str(cores)).split() == ["None", str(cores)]
