@@ -88,13 +88,18 @@ def _culprit_lines(result: Result, found: Bisect, culprit: Culprit) -> list[Line
 
 
 def _code_lines(result: Result, found: Bisect, culprit: Culprit) -> list[Line]:
-    """Name the lines that got slower, or for a metric of memory those that hold more."""
+    """Name the lines that got slower, or for a metric of memory those that hold more.
+
+    Those that gave some of it back follow, or a line that took another's place would seem to cost all of its time.
+    """
     sides = result.cases().get(culprit.case_label, [])
     if len(sides) != 2 or not (profile := explain(*sides)):
         return []
     is_memory = sides[0].meanings[found.metric].is_memory
     rows, unit = (profile.larger_lines(), "MiB") if is_memory else (profile.slower_lines(), "ms")
-    large = [row for row in rows if row.change >= _SMALLEST_SHARE * rows[0].change]
+    least = _SMALLEST_SHARE * rows[0].change if rows else math.inf
+    large = [row for row in rows if row.change >= least]
+    large += [row for row in (profile.held if is_memory else profile.lines) if row.text and -row.change >= least][:2]
     return [Line(f"  {row.name}  {row.change:+,.1f} {unit}  {words.shortened(row.text, 88)}") for row in large]
 
 

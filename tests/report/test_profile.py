@@ -6,9 +6,12 @@ import pytest
 
 from mlflow_bench.analysis.profiles import explain, match_lines
 from mlflow_bench.record.profile import Profile, Site, Stack
+from mlflow_bench.report.bisect import answer_lines
 from mlflow_bench.report.blocks import Line, Picture, Table
 from mlflow_bench.report.profile import profile_blocks
+from mlflow_bench.results.bisect import Answer, Bisect, Culprit, Question
 from mlflow_bench.results.model import VariantResult
+from tests.support.results import result
 
 
 def line(number, text, function="train", file="train.py"):
@@ -67,6 +70,16 @@ def test_the_rows_add_up_to_the_measured_difference():
     drawn = ElementTree.fromstring(base64.b64decode(picture.uri.partition(",")[2]))
     assert {each.tag.partition("}")[2] for each in drawn} == {"rect", "text"}
     assert any(each.text and each.text.startswith("train.py:1 +25.0 ms if a < b") for each in drawn)
+
+
+def test_a_culprit_names_the_line_that_its_slow_one_took_the_place_of():
+    before = variant("a", 26, {line(1, "y = fused(x)"): 16, line(9, "update()"): 10})
+    after = variant("b", 52, {line(4, "out = (q @ k).softmax(-1)"): 43, line(9, "update()"): 9})
+    sides = [each.model_copy(update={"case_label": "bad"}) for each in (before, after)]
+    ends = Answer(Question("good", "bad", 0.02, "ends"), True, 2, (1.9, 2.1))
+    found = Bisect("step_ms", ["good", "bad"], answers=[ends], culprits=[Culprit("bad", "good", 2, (1.9, 2.1), [])])
+    _, *code, _ = answer_lines(result(*sides), found)
+    assert [each.text.split()[:2] for each in code] == [["train.py:4", "+43.0"], ["train.py:1", "-16.0"]]
 
 
 def test_more_memory_names_the_stage_and_the_line():
