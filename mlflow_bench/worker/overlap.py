@@ -97,6 +97,7 @@ class Load:
         per_step: The least number of calls in a step. It is rounded up to a multiple of `concurrency`.
         ramp_s: With `concurrency`, the first calls are spread over this time, so that they do not move as one wave.
         burstiness: With `rate`, the shape of the gaps' gamma distribution. 1 is Poisson, and less is burstier.
+        per_warmup: `per_step` for the warm-up steps, if they need fewer calls.
     """
 
     concurrency: int | None = None
@@ -105,6 +106,7 @@ class Load:
     per_step: int = 1
     ramp_s: float = 0.0
     burstiness: float = 1.0
+    per_warmup: int | None = None
 
     def __post_init__(self) -> None:
         given = [each for each in (self.concurrency, self.rate, len(self.times_s) or None) if each is not None]
@@ -116,9 +118,16 @@ class Load:
 
     @property
     def step_calls(self) -> int:
+        return self._in_batches(self.per_step)
+
+    @property
+    def warmup_calls(self) -> int:
+        return self._in_batches(self.per_warmup or self.per_step)
+
+    def _in_batches(self, calls: int) -> int:
         """A server that batches finishes its calls together. Part of a batch would get none of the batch's time."""
         whole = self.concurrency or 1
-        return math.ceil(self.per_step / whole) * whole
+        return math.ceil(calls / whole) * whole
 
 
 Work = Callable[[int], Awaitable[T | Outcome[T]]]
@@ -188,8 +197,9 @@ class _Driver(Generic[T]):
     async def _arrive(self, rate: float) -> None:
         """The gaps of the warm-up, and those of the steps, are scaled to the rate. Chance would move it by percents."""
         due_s = self._start_s
-        for steps in itertools.chain([max(self._warmup, 1)], itertools.repeat(self._measured)):
-            count = min(steps * self._load.step_calls, _MOST_GAPS)
+        first = self._warmup * self._load.warmup_calls or self._load.step_calls
+        for calls in itertools.chain([first], itertools.repeat(self._measured * self._load.step_calls)):
+            count = min(calls, _MOST_GAPS)
             gaps = [self._random.gammavariate(self._load.burstiness, 1) or 1e-300 for _ in range(count)]
             scale_s = count / rate / sum(gaps)
             for gap in gaps:
@@ -252,7 +262,9 @@ class _Driver(Generic[T]):
 
     def _is_full(self) -> bool:
         """A step also waits for its share of the earliest calls, or one that hangs would never be seen."""
-        size, owed = self._load.step_calls, (self._cuts + 1) * self._load.step_calls
+        load, warmups = self._load, min(self._cuts + 1, self._warmup)
+        size = load.warmup_calls if self._cuts < self._warmup else load.step_calls
+        owed = warmups * load.warmup_calls + (self._cuts + 1 - warmups) * load.step_calls
         enough = len(self._calls) - self._failed >= size or self._failed >= _MOST_FAILED * size
         return enough and next(iter(self._open), owed) >= owed
 

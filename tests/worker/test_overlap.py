@@ -106,3 +106,8 @@ def test_failures_fill_no_step_unless_nothing_else_comes():
 
     assert [len(done.calls) for _, done in steps_of(some, Load(concurrency=1, per_step=3))] == [5, 6, 6]
     assert [len(done.calls) for _, done in steps_of(none, Load(concurrency=1, per_step=3))] == [12] * 3
+
+
+def test_a_warm_up_can_be_shorter_than_a_step():
+    steps = steps_of(lambda index: asyncio.sleep(0), Load(concurrency=1, per_step=9, per_warmup=2))
+    assert [len(done.calls) for _, done in steps] == [2, 9, 9]

@@ -74,6 +74,8 @@ def plan_load(config: Config, traffic: Traffic, steps: int, least: int = 0, late
         concurrency=None if config.rate else users,
         rate=config.rate and config.rate / turns,
         per_step=math.ceil(max(per_step, least / steps)),
+        # A percentile needs no longer warm-up, but under a rate the queue needs time to build.
+        per_warmup=None if config.rate else math.ceil(per_step),
         ramp_s=latency_s + config.think_s,
         burstiness=config.burstiness,
     )
