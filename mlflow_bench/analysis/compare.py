@@ -194,8 +194,7 @@ def _measured(comparison: Comparison, sides: Sequence[VariantResult], margin: fl
     if comparison.method == "paired":
         estimate = intervals.paired(a, b, plain=plain, looks=sides[1].looks, pilot=sides[1].pilot_rounds)
     else:
-        drift = 0.0 if metric.is_memory else intervals.DRIFT * (abs(fmean(a)) if plain else 1)
-        estimate = intervals.separate(a, b, drift, plain=plain)
+        estimate = intervals.separate(a, b, intervals.drift_of(metric, fmean(a), plain=plain), plain=plain)
     return with_estimate(comparison.model_copy(update={"rounds": len(b)}), estimate, margin, plain=plain)
 
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from statistics import fmean
 
+from mlflow_bench.record.metrics import Metric
 from mlflow_bench.results.summary import standard_deviation
 
 LEVEL = 0.05
@@ -91,6 +92,11 @@ def paired(
     spread_from = scaled[:pilot] if pilot and standard_deviation(scaled[:pilot]) else scaled
     error = standard_deviation(spread_from) / math.sqrt(len(scaled))
     return Estimate(fmean(scaled), error, len(spread_from) - 1, level_after(len(scaled), looks=looks))
+
+
+def drift_of(metric: Metric, size: float, *, plain: bool) -> float:
+    """What `separate` allows for. A difference needs the figure's `size`, and memory does not drift."""
+    return 0.0 if metric.is_memory else DRIFT * (abs(size) if plain else 1)
 
 
 def separate(baseline: Sequence[float], candidate: Sequence[float], drift: float, *, plain: bool = False) -> Estimate:

@@ -133,7 +133,7 @@ def _race(
     fitted = {id(r.variant): r for block in blocks for r in _fit([row for row in rows if row.block == block])}
     best, *rest = rows = sorted((fitted[id(each)] for each in group), key=lambda row: row.cost)
     reach = result.margin * abs(best.cost) if plain else math.log1p(result.margin)
-    drift = 0.0 if metrics[by].is_memory else intervals.DRIFT * (abs(best.cost) if plain else 1)
+    drift = intervals.drift_of(metrics[by], best.cost, plain=plain)
     apart = _told_apart(result, best.variant, by)
     for place, row in enumerate(rest, 1):
         key, is_close = id(row.variant), row.cost - best.cost <= reach
