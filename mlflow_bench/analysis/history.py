@@ -13,7 +13,7 @@ from mlflow_bench.analysis.leaderboard import differing
 from mlflow_bench.limits import FEWEST_EARLIER
 from mlflow_bench.record.metrics import Metrics
 from mlflow_bench.results.model import Comparison, PastRun, VariantResult
-from mlflow_bench.results.soundness import Problem, problems, shared_meanings, unequal_work
+from mlflow_bench.results.soundness import Problem, problems, shared_meanings, unequal_work, work_unit
 
 _SHORTEST_LEVEL = 3
 
@@ -22,7 +22,8 @@ _SHORTEST_LEVEL = 3
 class Series:
     """Comparable runs, oldest first. `changes` maps the first run of a new level to its ratio to the old one.
 
-    With `per`, the steps differed in work, and the values are per that unit. Runs that are `unsound` make no level.
+    With `per`, the steps differed in work, and the values are per that unit: NaN for a run that did not count it.
+    Runs that are `unsound` make no level.
     """
 
     title: str
@@ -54,8 +55,10 @@ def against_past(variant: VariantResult, past: Sequence[PastRun], metric: str, m
     """
     own, by_case = problems(metric, variant), bool(_twins(past))
     past = [run for run in past if not run.tripped_gate and (not by_case or run.case_label == variant.case_label)]
-    past = [run for run in past if problems(metric, run, variant) == own][:most]
-    per = _unit([variant, *past], metric)
+    past = [run for run in past if problems(metric, run, variant) == own]
+    if per := _unit([variant, *past[:most]], metric):
+        past = [run for run in past if not _uncounted(run, per)]
+    past = past[:most]
     comparison = Comparison(
         case=variant.case,
         case_label=variant.case_label,
@@ -65,9 +68,9 @@ def against_past(variant: VariantResult, past: Sequence[PastRun], metric: str, m
         method="history",
         candidate_value=variant.metrics.get(metric),
         better=variant.meanings[metric].better,
-        problems=own,
+        problems=own + _uncounted(variant, per),
     )
-    if any(each.leaves_no_ratio for each in own):
+    if any(each.leaves_no_ratio for each in comparison.problems):
         return comparison
     if len(past) < FEWEST_EARLIER:
         return with_problem(comparison, Problem("few_earlier", value=FEWEST_EARLIER))
@@ -107,7 +110,7 @@ def _series(title: str, runs: list[PastRun], metric: str, margin: float) -> Seri
     per = _unit(runs, metric)
     values = [_value(run, metric, per) for run in runs]
     found = [problems(metric, run) or [p for p in problems(metric, run, runs[-1]) if not p.of] for run in runs]
-    unsound = {at: own for at, own in enumerate(found) if own}
+    unsound = {at: own for at, run in enumerate(runs) if (own := found[at] + _uncounted(run, per))}
     places = [at for at in range(len(runs)) if at not in unsound]
     sound = [values[at] for at in places]
     changes = {}
@@ -118,12 +121,16 @@ def _series(title: str, runs: list[PastRun], metric: str, margin: float) -> Seri
 
 
 def _unit(runs: Sequence[VariantResult], metric: str) -> str | None:
-    """A commit can change a step's work and leave the fingerprint as it is."""
-    return unequal_work(*runs) if shared_meanings(*runs).is_per_step(metric) else None
+    """A commit can change a step's work, or stop counting it, and leave the fingerprint as it is."""
+    return unequal_work(*filter(work_unit, runs)) if shared_meanings(*runs).is_per_step(metric) else None
+
+
+def _uncounted(run: VariantResult, per: str | None) -> list[Problem]:
+    return [Problem("missing", of=run.name, metric=per)] if per and not run.metrics.get(per) else []
 
 
 def _value(run: VariantResult, metric: str, per: str | None) -> float:
-    return run.metrics[metric] / (run.metrics[per] if per else 1)
+    return run.metrics[metric] / ((run.metrics.get(per) or math.nan) if per else 1)
 
 
 def _titles(latest: Sequence[tuple[PastRun, str | None]]) -> list[str]:

@@ -27,7 +27,7 @@ from mlflow_bench.results.model import (
     Result,
     VariantResult,
 )
-from mlflow_bench.results.soundness import Problem, shared_meanings, unequal_work, work_unit
+from mlflow_bench.results.soundness import Problem, shared_meanings, sizes, unequal_work, work_unit
 
 # With no `rounds` given, a benchmark ends at the first look after so many rounds or minutes.
 USUAL_ROUNDS, USUAL_MINUTES = 14, 15
@@ -66,7 +66,7 @@ def judge(result: Result, against_history: Sequence[Comparison] = ()) -> Result:
         result = result.model_copy(update={"variants": [_priced(each, price) for each in result.variants]})
     same_work = settings.rank_by == "step_ms"
     measured: list[Pair] = []
-    conclusions, gated = [], list(against_history)
+    conclusions, checked, gated = [], [], list(against_history)
     for variants in result.cases().values():
         baseline, *candidates = [each for each in variants if each.status != "skipped"] or variants[:1]
         pairs = [Pair.of((baseline, each), result.margin, limited, same_work=same_work) for each in candidates]
@@ -74,6 +74,7 @@ def judge(result: Result, against_history: Sequence[Comparison] = ()) -> Result:
         pairs = [pair for pair in pairs if all(map(_was_measured, pair.sides))]
         measured += pairs
         conclusions += conclude(pairs)
+        checked += _checked_outputs(variants, pairs)
         if not (candidates or settings.gate_history):
             gated += unjudged(baseline, baseline, limited, Problem("no_baseline"))
         for variant in variants:
@@ -82,7 +83,7 @@ def judge(result: Result, against_history: Sequence[Comparison] = ()) -> Result:
     compared = [*(each for pair in measured for each in pair.comparisons), *against_history]
     answers = {
         "comparisons": list(filter(_has_figures, compared)),
-        "agreements": [each for pair in measured for each in pair.agreements],
+        "agreements": checked,
         "conclusions": conclusions,
         "gates": check_gate(gated, held_to_budgets(result), settings),
     }
@@ -116,16 +117,30 @@ def going_on(
     return [each for each in result.variants if each.case_label in broken and each.status == "finished"]
 
 
+def _checked_outputs(variants: Sequence[VariantResult], pairs: Sequence[Pair]) -> list[Agreement]:
+    """Where the baseline failed, or its steps have another size, the first variant of a size stands in for it."""
+    with_baseline = {id(pair.sides[1]): pair.agreements for pair in pairs}
+    firsts: dict[str, VariantResult] = {}
+    found = []
+    for each in filter(_was_measured, variants):
+        first = firsts.setdefault(f"{sizes(each)} {each.metrics.get(work_unit(each) or '', 0):.3g}", each)
+        found += with_baseline.get(id(each)) or (agreements(first, each) if each is not first else [])
+    return found
+
+
 def _unsettled(result: Result, labels: Collection[str]) -> list[VariantResult]:
     """The question is the gate if there is one, else the verdict, or in a sweep which row is best."""
     running = [each for each in result.variants if each.status == "finished" and each.case_label in labels]
+    has_question = running[1:] or result.gates or result.settings.rounds == "auto"
+    if has_question and any(len(each.rounds) == 1 for each in running):  # A time limit came before any interval.
+        return running
     if _own_checks(result, labels):
         cases = {each.case_label for each in _open_checks(result, labels)}
     elif len(running) == 1:
         ends = interval(running[0], result.rank_by or "step_ms")
         wide = ends and ends[1] - ends[0] > result.margin * abs(ends[1] + ends[0])
         return running if wide and result.settings.rounds == "auto" else []
-    elif result.is_sweep or not result.conclusions:
+    elif result.is_sweep:
         return [variant for row, variant in result.ranked() if row.racing and variant.case_label in labels]
     else:
         cases = {each.case_label for each in result.conclusions if not each.settled}

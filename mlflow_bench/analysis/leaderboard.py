@@ -10,7 +10,7 @@ from mlflow_bench.analysis.rank import ranked
 from mlflow_bench.record.metrics import Metrics
 from mlflow_bench.record.settings import ROLES, Role, Settings
 from mlflow_bench.results.model import PastRun, Ranked, Result
-from mlflow_bench.results.soundness import problems, sizes, work_unit
+from mlflow_bench.results.soundness import acting_as_sizes, problems, sizes, work_unit
 
 T = TypeVar("T")
 MODEL, REVISION, DATA, REPOSITORY = "model", "model_revision", "data_digest", "repository"
@@ -89,13 +89,13 @@ def boards(groups: Iterable[Sequence[PastRun]], metric: str, within: str | None 
     """
     found = []
     for group in groups:
-        newest_first = sorted(group, key=_newest_first)
-        for runs in _grouped((tuple(_basis(run, metric).items()), run) for run in newest_first):
+        newest_first, grown = sorted(group, key=_newest_first), acting_as_sizes(group)
+        for runs in _grouped((tuple(_basis(run, metric, grown).items()), run) for run in newest_first):
             varied = {*differing([run.traits for run in runs]), *_HOW_IT_RAN}
             work = {name: value for name, value in runs[0].traits.items() if name not in varied}
             entries = _entries(runs, varied, Settings(rank_by=metric, within=within))
             kept = [e for e in entries if not any(p.kind in ("over_limit", "over_in_warmup") for p in e.row.problems)]
-            found += [Board(metric, work | _basis(runs[0], metric), kept)] if kept else []
+            found += [Board(metric, work | _basis(runs[0], metric, grown), kept)] if kept else []
     return sorted(found, key=lambda each: (-len(each.entries), min(_newest_first(e.runs[0]) for e in each.entries)))
 
 
@@ -107,15 +107,15 @@ def _without(run: PastRun, names: Collection[str]) -> frozenset[tuple[str, str]]
     return frozenset(each for each in run.traits.items() if each[0] not in names)
 
 
-def _basis(run: PastRun, metric: str) -> dict[str, str]:
-    """What must also be equal for this metric's figures to be ranked together."""
+def _basis(run: PastRun, metric: str, grown: Collection[str]) -> dict[str, str]:
+    """What must also be equal for this metric's figures to be ranked together. `grown` act as sizes."""
     basis = {}
     # A step of twice the work is other work, whichever parameter made it so, unless the figure is per unit.
     unit, per_step = work_unit(run), run.meanings.is_per_step(metric)
     if unit and (per_step or not (unit.removesuffix("s") in metric or run.meanings.is_under_load)):
         basis[f"{unit} per step"] = f"{float(f'{run.metrics[unit]:.2g}'):,.10g}"
     elif per_step:
-        basis |= {name: value for name, value in sizes(run).items() if name in run.traits}
+        basis |= {name: run.traits[name] for name in (*sizes(run), *grown) if name in run.traits}
     if kind := Metrics().source(metric):
         basis[f"{kind} from"] = (run.memory_source if kind == "memory" else run.energy_source) or "unknown"
     return basis
@@ -147,7 +147,8 @@ def _typical(name: str, runs: Sequence[PastRun]) -> PastRun:
         for metric, value in run.metrics.items():
             figures.setdefault(metric, []).append(value)
     metrics = {metric: (max if Metrics().is_peak(metric) else median)(own) for metric, own in figures.items()}
-    return runs[0].model_copy(update={"name": name, "metrics": metrics})
+    differs = any(run.output_differs for run in runs)
+    return runs[0].model_copy(update={"name": name, "metrics": metrics, "output_differs": differs})
 
 
 def _grouped(keyed: Iterable[tuple[Hashable, T]]) -> list[list[T]]:

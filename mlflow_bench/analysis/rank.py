@@ -192,11 +192,12 @@ def _gap(above: _Row, below: _Row, drift: float, rows: int) -> Estimate:
 
 def _told_apart(result: Result, best: VariantResult, by: str) -> Collection[tuple[str, str]]:
     """The rows that a pair's own verdict tells from the best. In lockstep, that verdict is the sharper test."""
-    speeds = ("step_ms", *RATES)
+    # The time's verdict is on `step_ms` only where the steps' work is equal, and then it holds for the rates too.
+    speakers = (by, "step_ms") if by in RATES else (by,)
     return {
         (each.case_label, each.baseline if each.candidate == best.name else each.candidate)
         for each in result.conclusions
         if each.case_label == best.case_label and best.name in (each.baseline, each.candidate)
         for aspect in each.aspects
-        if aspect.verdict in ("better", "worse") and (aspect.metric == by or (aspect.metric in speeds and by in speeds))
+        if aspect.verdict in ("better", "worse") and aspect.metric in speakers
     }

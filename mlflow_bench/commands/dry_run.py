@@ -61,10 +61,9 @@ def _trials_left(plan: Plan, variant: int, completed: Completed) -> tuple[int, i
     fewest, most = round_bounds(replace(plan, settings=settings))
     done = completed.rounds_done.get(variant, 0)
     if look := completed.looks.get(variant):
-        fewest, most = (
-            look.until if variant in look.going_on else done,
-            max(most, look.until) if look.going_on else done,
-        )
+        # One that is out of the race makes up no rounds, and can come back at the next look at the earliest.
+        done = max(done, look.done) if variant in look.going_on else look.until
+        fewest, most = look.until, max(most, look.until) if look.going_on else done
     profile = settings.profile and variant not in completed.profiled
     return fewest - done + profile, most - done + profile
 

@@ -89,7 +89,7 @@ def case_blocks(result: Result, label: str) -> list[Block]:
     schedule = next((logged_value("schedule", each.params) for each in variants if each.rounds), None)
     rounds = max(sum(each.status == "finished" for each in variant.rounds) for variant in variants)
     how = [label, words.count(rounds, "round") if rounds else "", schedule]
-    blocks: list[Block] = [Heading(f"{result.workload}: {', '.join(filter(None, how))}".removesuffix(": "))]
+    blocks: list[Block] = [Heading(f"{result.workload}: {', '.join(filter(None, how))}")] if any(how) else []
     compared = [each for each in result.comparisons if each.case_label == label]
     # A tiny stage can be all noise. Its row is still among the report's details.
     compared = [each for each in compared if not words.is_noise(each) or variants[0].meanings[each.metric].headline]

@@ -62,6 +62,7 @@ def _rows(boards: Sequence[Board]) -> Rows:
                 "latest_run_id": latest.run_id,
                 "latest_started": started(latest).isoformat(timespec="seconds"),
                 "problem": words.reasons(entry.row.problems),
+                "output_differs": entry.typical.output_differs,
                 **{f"params.{name}": value for name, value in (board.work | entry.configuration).items()},
             }
 
@@ -106,10 +107,11 @@ def _board(board: Board, top: int | None, width: int | None) -> Iterator[Block]:
     rows = []
     for at, each in enumerate(entries):
         own = {name: cells[at] for name, cells in labels.items() if name not in shared}
-        rows.append(Row(at + 1, each.typical, own, each.row, marks=words.mark(each.row.problems)))
+        mark = words.mark(each.row.problems) or ("output differs" if each.typical.output_differs else "")
+        rows.append(Row(at + 1, each.typical, own, each.row, marks=mark))
     spare = [name for name in others[1:] if name != metric]
     yield ranked_table(rows, figures, [*spare, "user", "latest run"], width)
-    for row in (row for row in rows if row.marks):
+    for row in (row for row in rows if not row.fits):
         yield Line(f"Row {row.place} cannot win: {words.reasons(entries[row.place - 1].row.problems)}", "warning")
     if hidden := len(board.entries) - len(entries):
         yield Line(f"{words.count(hidden, 'more row')}; --top 0 shows all.", "note")

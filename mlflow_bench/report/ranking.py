@@ -12,7 +12,7 @@ from mlflow_bench.record.params import case_label, spell
 from mlflow_bench.report import words
 from mlflow_bench.report.blocks import Line, Table
 from mlflow_bench.results.model import Ranked, Result, VariantResult
-from mlflow_bench.results.soundness import Problem, problems, shared_meanings, unequal_work, varied_sizes
+from mlflow_bench.results.soundness import Problem, problems, ranked_sizes, shared_meanings, unequal_work
 
 _MOST_METRICS = 6
 _MOST_CASES = 6
@@ -60,7 +60,9 @@ class Sweep:
     def title(self) -> str:
         counts = sorted({len(row.variant.by_round("step_ms")) for row in self.rows if row.ranked} - {0}) or [1]
         rounds = f"{counts[0]} to {counts[-1]} rounds" if counts[1:] else words.count(counts[0], "round")
-        return f"{words.count(len(self.rows), 'configuration')}, {rounds} each, ranked by {self.rank_by}"
+        if len(self.rows) == 1:
+            return f"1 configuration, {rounds}"
+        return f"{len(self.rows):,} configurations, {rounds} each, ranked by {self.rank_by}"
 
     def answer(self) -> Line:
         best = self.rows[0]
@@ -129,7 +131,7 @@ class Sweep:
 
     def _answer_of_each(self) -> Line:
         groups, rows = self.result.contests(), {id(row.variant): row for row in self.rows}
-        sizes = ", ".join(varied_sizes(*(each for group in groups for each in group))) or "their case"
+        sizes = ", ".join(ranked_sizes([each for group in groups for each in group])) or "their case"
         why = words.reasons([Problem("unknown_work", sizes)])
         said = []
         for first, *rivals in (group for group in groups if group[1:]):

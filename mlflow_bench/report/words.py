@@ -1,5 +1,6 @@
 """How numbers, problems, verdicts and warnings are said. `worded` adds the sentences that a result file holds."""
 
+import math
 import re
 from collections.abc import Iterable, Sequence
 from statistics import median
@@ -26,7 +27,7 @@ _PROBLEMS: dict[Kind, tuple[str, str]] = {
     "unlike_tokens": ("unlike tokens", "{metric} scored different tokens"),
     "unknown_work": (
         "unknown work",
-        "the steps differ in {detail}, and their work is unknown; log samples or tokens, or give --rank_by step_ms",
+        "the steps differ in {detail}, and their work is unknown; log samples or tokens, or run with --rank_by step_ms",
     ),
     "not_comparable": ("not comparable", "not comparable: {detail}"),
     "not_interleaved": (
@@ -53,7 +54,7 @@ _DETAILS = re.compile(r"[\d.,]+|\([^)]*\)|'[^']*'")
 
 def number(value: float | None) -> str:
     """Four significant digits."""
-    if value is None:
+    if value is None or math.isnan(value):
         return "missing"
     return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
 

@@ -363,8 +363,9 @@ class Result(_Model):
     @property
     def is_sweep(self) -> bool:
         """Whether its answer is a ranking, and not one pair's verdict."""
-        count = sum(each.status != "skipped" for each in self.variants)
-        return not self.excerpt and (count > 2 or bool(self.settings.rank_by or self.settings.within))
+        labels = [each.case_label for each in self.variants if each.status != "skipped"]
+        is_no_pair = len(labels) > 2 or len(set(labels)) > 1
+        return not self.excerpt and (is_no_pair or bool(self.settings.rank_by or self.settings.within))
 
     def differs_in_output(self, variant: VariantResult) -> bool:
         pair = (variant.case_label, variant.name)
@@ -419,6 +420,7 @@ class PastRun(VariantResult):
     workload: str
     started_at: float
     tripped_gate: bool = False
+    output_differs: bool = False
     traits: dict[str, str] = {}
 
     @property

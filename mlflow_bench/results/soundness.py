@@ -48,8 +48,12 @@ _NO_RATIO = ("missing", "unlike_memory", "unlike_energy", "unlike_tokens")
 _SIZE = re.compile(
     r"batch|size|len(gth)?$|seq|rows|tokens|samples|examples|items|context|resolution|accum|concurrency|^m?bsz?$"
 )
-# These cut the same work up in another way.
-_NO_SIZE = re.compile(r"chunk|tile|bucket|buffer|group|cache|pool|page|prefetch|workers|threads")
+# These cut the same work up in another way, or are times.
+_NO_SIZE = re.compile(
+    r"chunk|tile|bucket|buffer|group|cache|pool|page|prefetch|workers|threads|sleep|delay|wait|(^|_)ms$|_s$"
+)
+_AMOUNT = re.compile(r"\d+(\.0|[kmb]|(x\d+)+|e\d+)?", re.IGNORECASE)
+_LEAST_GROWTH = 1.25  # Of a step's time. Less may be noise.
 
 
 @dataclass(frozen=True)
@@ -135,14 +139,15 @@ def unequal_work(*runs: VariantResult) -> str | None:
 def sizes(run: VariantResult) -> dict[str, Any]:
     """Pick the parameters that may set how much a step does.
 
-    They are the searched one, and whole numbers that are an axis of the matrix or are named like a size.
+    They are the searched one, and amounts such as 8, 4k or 512x512 that are an axis of the matrix or named like a size.
     """
 
     def is_size(name: str, value: Any) -> bool:
         if role_among(name, run.params):
             return name.endswith(("nproc", "nnodes"))
-        named = (name in run.case or _SIZE.search(name.lower())) and not _NO_SIZE.search(name.lower())
-        return name == run.searched or bool(named and str(value).isdigit())
+        is_amount = _AMOUNT.fullmatch(str(value)) if _SIZE.search(name.lower()) else None
+        is_axis = name in run.case and str(value).isdigit()
+        return name == run.searched or (bool(is_amount or is_axis) and not _NO_SIZE.search(name.lower()))
 
     return {name: value for name, value in (run.case | run.params).items() if is_size(name, value)}
 
@@ -153,6 +158,28 @@ def varied_sizes(*runs: VariantResult) -> list[str]:
     return [name for name in names if len({str(each[name]) for each in own if name in each}) > 1]
 
 
+def acting_as_sizes(runs: Sequence[VariantResult]) -> list[str]:
+    """Find the whole numbers that a sweep varied, and that a step's time grew with: at least as their square root.
+
+    Whatever such a number is called, its smallest value would win a ranking by doing less.
+    """
+    times: dict[str, list[tuple[int, float]]] = {}
+    for run in runs:
+        for name, value in run.values.items() if "step_ms" in run.metrics else ():
+            if str(value).isdigit() and not (role_among(name, run.params) or _NO_SIZE.search(name.lower())):
+                times.setdefault(name, []).append((int(value), run.metrics["step_ms"]))
+
+    def grows(own: list[tuple[int, float]]) -> bool:
+        (least, least_ms), (most, most_ms) = min(own), min(own, key=lambda each: (-each[0], each[1]))
+        return len(own) > 2 and least > 0 and most_ms > least_ms * max(math.sqrt(most / least), _LEAST_GROWTH)
+
+    return [name for name, own in times.items() if grows(own)]
+
+
+def ranked_sizes(runs: Sequence[VariantResult]) -> list[str]:
+    return list(dict.fromkeys([*varied_sizes(*runs), *acting_as_sizes(runs)]))
+
+
 def contests(runs: Sequence[VariantResult], metric: str | None, settings: Settings) -> list[list[VariantResult]]:
     """Split ranked rows into the groups that each have a winner. Mostly all rows are one group.
 
@@ -161,10 +188,10 @@ def contests(runs: Sequence[VariantResult], metric: str | None, settings: Settin
     if metric != "step_ms" or settings.rank_by:
         return [list(runs)]
     by_case = len({run.case_label for run in runs}) < len(runs) and not ranking_limits(settings)
-    names = varied_sizes(*runs)
+    names = ranked_sizes(runs)
     groups: dict[object, list[VariantResult]] = {}
     for run in runs:
-        size = tuple(str(sizes(run).get(name)) for name in names)
+        size = tuple(str((run.values | sizes(run)).get(name)) for name in names)
         groups.setdefault((run.case_label if by_case else "", size), []).append(run)
     return list(groups.values())
 

@@ -12,6 +12,7 @@ from mlflow_bench.analysis.judge import AUTO_ROUNDS, USUAL_MINUTES, USUAL_ROUNDS
 from mlflow_bench.limits import parse_gate
 from mlflow_bench.plan.model import Plan
 from mlflow_bench.record.events import Header, Look, Restarted, Resumed, Skip, Warned
+from mlflow_bench.report.words import count
 from mlflow_bench.results.completed import Completed, read_completed
 from mlflow_bench.results.journal import read_journal
 from mlflow_bench.results.model import Result
@@ -102,8 +103,8 @@ class Cases:
             while done < look.until:
                 lacking = [n for case in cases for n in case.lacking(done, look.going_on)]
                 if lacking and done and time.monotonic() + last_round_s > self._end_s and not _is_begun(cases, done):
-                    of = f" of {look.until}" if fewest == most else ""
-                    context.journal.append(Warned(f"max_minutes left time for {done}{of} rounds", variants=ids))
+                    left = f"{done} of {look.until} rounds" if fewest == most else count(done, "round")
+                    context.journal.append(Warned(f"max_minutes left time for {left}", variants=ids))
                     break
                 began_s = time.monotonic()
                 soft_end_s = self._began_s + 60 * USUAL_MINUTES if most == USUAL_ROUNDS else math.inf

@@ -102,6 +102,7 @@ def _past_run(run: Any, ignored: set[str]) -> PastRun:
         case_label=provenance.get("case", ""),
         fingerprint=provenance["fingerprint"],
         tripped_gate=tags.get(records.GATE_TAG) == "tripped",
+        output_differs=records.OUTPUT_TAG in tags,
         memory_source=provenance.get("memory"),
         energy_source=None if energy.startswith("none") else energy,
         metrics={name: value for name, value in run.data.metrics.items() if not name.startswith(_NO_FIGURES)},

@@ -22,6 +22,7 @@ PLACE_TAG, MARKS_TAG = "bench.rank.place", "bench.rank.marks"
 IGNORED_TAG, BETTER_TAG = "bench.fingerprint.ignores", "bench.metrics.better"
 HEADLINE_TAG, STAGES_TAG, SAMPLES_TAG = "bench.metrics.headline", "bench.metrics.stages", "bench.metrics.samples"
 VARIED_TAG, SEARCHED_TAG, DOUBT_TAG = "bench.params.varied", "bench.params.searched", "bench.figures.doubt"
+OUTPUT_TAG = "bench.figures.output_differs"
 _WORST_GATE_FIRST = ("tripped", "unjudged", "inconclusive", "passed")
 _MOST_HEADLINES = 12
 # The artifact folder with the benchmark's files, where they are not at the top.
@@ -114,6 +115,7 @@ def _tags_of(result: Result, variant: VariantResult, rank: dict[str, str]) -> di
         {"mlflow.source.git.commit": variant.provenance["git_commit"]} if "git_commit" in variant.provenance else {}
     )
     tags = {f"bench.{name}": value for name, value in own.items()} | rank | _reading_tags(variant)
+    tags[OUTPUT_TAG] = "true" if result.differs_in_output(variant) else None
     return _cut(_common_tags(result) | {name: value for name, value in tags.items() if value} | commit)
 
 

@@ -201,3 +201,68 @@ def test_a_row_that_its_own_verdict_tells_from_the_best_is_not_tied():
     wild = [variant(f"v{n}", step_ms=[500, 5000, 700, 3000][n:] + [900] * n) for n in range(3)]
     judged = judge(result(variant("a", step_ms=[110 * f for f in SPREAD]), variant("b", step_ms=[100] * 4), *wild))
     assert (judged.conclusions[0].overall, judged.ranking[1].name, judged.ranking[1].tied) == ("better", "a", False)
+
+
+def test_a_verdict_per_token_does_not_tell_rows_apart_by_their_steps():
+    rows = working("a", "tokens", 8, 100), working("b", "tokens", 16, 100.5)
+    assert judge(result(*rows, settings={"rank_by": "step_ms"})).ranking[1].tied
+
+
+def varied(step_ms, **values):
+    name = ", ".join(f"{key}={value}" for key, value in values.items())
+    made = variant(name, {"values": values, "params": values}, step_ms=[step_ms * f for f in SPREAD])
+    made.rounds[0].outputs["logits"] = Output(rows=[[float(values.get("kernel") != "zeros")]])
+    return made
+
+
+@pytest.mark.parametrize(
+    ("name", "times", "best"),
+    [
+        ("n", {1: 100, 2: 170, 4: 300}, None),
+        ("resolution", {"256x256": 100, "512x512": 110}, None),
+        ("context", {"4k": 100, "8k": 110}, None),
+        ("threads", {1: 100, 2: 170, 4: 300}, 1),
+        ("delay_ms", {100: 100, 200: 200, 400: 400}, 100),
+        ("stage", {1: 100, 2: 110, 3: 140}, 1),
+        ("level", {0: 100, 1: 200, 2: 400}, 0),
+        ("warps", {1: 300, 2: 170, 4: 100}, 4),
+    ],
+)
+def test_no_row_wins_by_doing_less_whatever_its_size_is_called(name, times, best):
+    rows = [varied(ms, **{name: value}) for value, ms in times.items()]
+    winner = judge(result(*rows)).best
+    assert (winner and winner.values[name]) == best
+    tables = boards([[stored(row, 0) for row in rows]], "step_ms")
+    assert len(tables) == (len(rows) if best is None else 1)
+
+
+def test_outputs_are_checked_where_the_baseline_failed_or_has_another_size():
+    failed = varied(100, kernel="stock").model_copy(update={"status": "failed"})
+    after_failure = judge(result(failed, varied(90, kernel="tuned"), varied(10, kernel="zeros")))
+    assert records.parent_tags(after_failure)["bench.best"] == "kernel=zeros (output differs)"
+    rows = [varied(ms, batch=batch, kernel=kernel) for batch in (1, 2) for kernel, ms in (("stock", 90), ("zeros", 10))]
+    judged = judge(result(*rows))
+    assert [judged.differs_in_output(each) for each in rows] == [False, True, False, True]
+
+
+def test_a_run_that_counts_no_work_does_not_hide_that_the_others_changed_theirs():
+    full, half = working("a", "tokens", 10, 100), working("a", "tokens", 5, 100)
+    uncounted = variant("a", step_ms=[100] * 4)
+    past = [stored(run, day) for day, run in enumerate([uncounted, full, full, full])]
+    found = against_past(half, past, "step_ms", 0.02, 10)
+    assert (found.ratio, found.verdict, found.baseline) == (pytest.approx(2), "worse", "3 earlier runs")
+    [series] = series_of([*past, *(stored(half, day) for day in (4, 5, 6))], "step_ms", 0.02)
+    assert (series.changes, list(series.unsound)) == ({4: pytest.approx(2)}, [0])
+    assert "nan" not in terminal.render(comparisons.history([series], None))
+    assert against_past(uncounted, [stored(half, 4), *past], "step_ms", 0.02, 10).problems[0].kind == "missing"
+
+
+def test_two_cases_are_ranked_as_they_are_raced():
+    rows = [variant("a", {"case_label": label}, step_ms=[ms * f for f in SPREAD]) for label, ms in (("x", 9), ("y", 5))]
+    assert document.summary(judge(result(*rows)))[0].text == "Best: y (step_ms 5)."
+
+
+def test_one_round_that_a_time_limit_left_can_go_on():
+    rows = [variant(name, {"looks": True}, step_ms=[100]) for name in "ab"]
+    assert judge(result(*rows)).unsettled
+    assert not judge(result(rows[0])).unsettled
