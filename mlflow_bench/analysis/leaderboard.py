@@ -8,6 +8,7 @@ from typing import TypeVar
 
 from mlflow_bench.analysis.rank import ranked
 from mlflow_bench.record.metrics import Metrics
+from mlflow_bench.record.params import case_label
 from mlflow_bench.record.settings import ROLES, Role, Settings
 from mlflow_bench.results.model import PastRun, Ranked, Result
 from mlflow_bench.results.soundness import acting_as_sizes, problems, sizes, work_unit
@@ -115,7 +116,8 @@ def _basis(run: PastRun, metric: str, grown: Collection[str]) -> dict[str, str]:
     if unit and (per_step or not (unit.removesuffix("s") in metric or run.meanings.is_under_load)):
         basis[f"{unit} per step"] = f"{float(f'{run.metrics[unit]:.2g}'):,.10g}"
     elif per_step:
-        basis |= {name: run.traits[name] for name in (*sizes(run), *grown) if name in run.traits}
+        known = {name: run.traits[name] for name in sorted({*sizes(run), *grown}) if name in run.traits}
+        basis["work per step"] = f"unknown ({case_label(known)})"
     if kind := Metrics().source(metric):
         basis[f"{kind} from"] = (run.memory_source if kind == "memory" else run.energy_source) or "unknown"
     return basis

@@ -1,5 +1,6 @@
 """What `compare` and `history` found."""
 
+import math
 from collections.abc import Sequence
 from datetime import datetime, timezone
 from itertools import groupby
@@ -76,7 +77,7 @@ def of_history(workload: str, all_series: Sequence[Series], last: int | None) ->
                     "started": started(run).isoformat(timespec="seconds"),
                     "git_commit": run.commit,
                     "run_id": run.run_id,
-                    series.metric + words.per(series.per): series.values[at],
+                    series.metric + words.per(series.per): None if math.isnan(series.values[at]) else series.values[at],
                     "change": series.changes.get(at),
                     "problem": words.reasons(series.unsound.get(at, [])),
                 }

@@ -26,6 +26,7 @@ _MAY_GO_STALE = (
     "bench.best.tied",
     records.ANSWER_TAG,
     records.MARKS_TAG,
+    records.OUTPUT_TAG,
 )
 
 

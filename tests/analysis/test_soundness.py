@@ -234,6 +234,7 @@ def test_no_row_wins_by_doing_less_whatever_its_size_is_called(name, times, best
     assert (winner and winner.values[name]) == best
     tables = boards([[stored(row, 0) for row in rows]], "step_ms")
     assert len(tables) == (len(rows) if best is None else 1)
+    assert "--across" not in terminal.render(leaderboard.blocks(tables))  # It could not join these.
 
 
 def test_outputs_are_checked_where_the_baseline_failed_or_has_another_size():

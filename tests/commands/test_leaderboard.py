@@ -20,6 +20,7 @@ from mlflow_bench.report import comparisons, terminal
 from mlflow_bench.report.leaderboard import blocks
 from mlflow_bench.results.model import PastRun, Round
 from mlflow_bench.store import records
+from tests.support.bench import TOY
 from tests.support.results import result, variant
 
 DAY_S = 86_400
@@ -136,6 +137,13 @@ def test_runs_share_a_row_only_if_their_machine_is_known(machine, runs_in_rows):
     ]
     [board] = boards(like_work(runs), "step_ms")
     assert [len(each.runs) for each in board.entries] == runs_in_rows
+
+
+def test_a_row_whose_output_differed_says_so(inside, monkeypatch):
+    monkeypatch.setenv("MLFLOW_EXPERIMENT_NAME", "outputs")
+    mlflow_bench.run(TOY, vary="loss_scale=1,2", rounds=1, sensors="none")
+    lines = terminal.render(blocks(leaderboard("toy", None, Filters()))).splitlines()
+    assert ["loss_scale=2" in line for line in lines if "output differs" in line] == [True]
 
 
 def test_tables_that_differ_only_in_their_data_say_so():

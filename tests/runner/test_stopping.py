@@ -9,7 +9,10 @@ import pytest
 
 import mlflow_bench
 from mlflow_bench import Refusal
+from mlflow_bench.commands.dry_run import dry_run
 from mlflow_bench.plan.planner import plan_from_arguments
+from mlflow_bench.record.events import Look
+from mlflow_bench.results.completed import Completed
 from mlflow_bench.runner import cases, largest
 from tests.support.bench import MADE_UP, SIZED
 
@@ -127,6 +130,16 @@ def test_a_dry_run_lists_the_trials_and_leaves_nothing(bench):
 @pytest.mark.parametrize("option", ["--sensors=nvml:77", "--slurm=absent.json", "--size=65"])
 def test_a_dry_run_refuses_what_the_run_would(bench, option):
     bench.command("run", SIZED, "--dry_run", option, code=2)
+
+
+@pytest.mark.parametrize(
+    ("look", "expected"),
+    [(Look(6, [0], 9, variants=[0, 1]), ("3 to 8", "0 to 5")), (Look(6, [0, 1], 9, variants=[0, 1]), ("3 to 8",) * 2)],
+)
+def test_a_row_that_left_the_race_has_no_rounds_to_make_up(look, expected):
+    completed = Completed(rounds_done={0: 6, 1: 4}, looks={0: look, 1: look})
+    table = dry_run(plan_from_arguments([MADE_UP, "--vary=ms=1,2"]), completed)[1]
+    assert tuple(row[1] for row in table.rows) == expected
 
 
 def test_a_dry_run_from_python(inside):
