@@ -295,7 +295,7 @@ class Ranked(_Model):
 
 
 class Largest(_Model):
-    """What the search found for one variant. `value` is None if none fits. `limit` says what bars the next value.
+    """What the search found for one variant. `value` is None if none held. `limit` says what bars the next value.
 
     `tried` has each value in its turn, and whether it fitted. One that did not hold in the rounds is there again.
     Under a load, `figures` has the times and rates at those values.

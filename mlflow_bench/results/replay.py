@@ -94,12 +94,12 @@ def replay(events: Iterable[Event]) -> Result:
         trial.whole |= status == "finished"
         if trial.status != "discarded":
             own[trial.start.variant].append(trial)
-    variants = [
-        _variant(header, case, planned, of_variants[planned["id"]], own[planned["id"]])
+    variants = {
+        planned["id"]: _variant(header, case, planned, of_variants[planned["id"]], own[planned["id"]])
         for case in header.cases
         for planned in case["variants"]
-    ]
-    if status == "finished" and any(each.status == "failed" for each in variants):
+    }
+    if status == "finished" and any(each.status == "failed" for each in variants.values()):
         status = "failed"
     nodes = {f"node.{each.node}.{k}": v for each in of_benchmark.all(NodeJoined) for k, v in each.facts.items()}
     if header.settings.slurm:
@@ -118,21 +118,11 @@ def replay(events: Iterable[Event]) -> Result:
         provenance=header.provenance | nodes,
         warnings=header.warnings,
         largest=[
-            Largest(
-                name=planned["name"],
-                case=case["values"],
-                case_label=case["label"],
-                parameter=found.parameter,
-                value=found.value,
-                limit=found.limit,
-                tried=[(each.value, each.problem is None) for each in of_variants[planned["id"]].all(Tried)],
-                figures=[(each.value, each.metrics) for each in of_variants[planned["id"]].all(Tried) if each.metrics],
-            )
-            for case in header.cases
-            for planned in case["variants"]
-            for found in of_variants[planned["id"]].all(LargestFound)[-1:]
+            _largest(variant, found, of_variants[number].all(Tried))
+            for number, variant in variants.items()
+            if (found := of_variants[number].last(LargestFound))
         ],
-        variants=variants,
+        variants=list(variants.values()),
     )
     return upgraded(result)
 
@@ -234,6 +224,18 @@ def _variant(
         looks=bool(own.all(Look)) and not isinstance(settings.rounds, int),
         pilot_rounds=chosen.pilot if chosen else None,
         rounds=[_with_token_rates(each) for each in rounds],
+    )
+
+
+def _largest(variant: VariantResult, found: LargestFound, tries: list[Tried]) -> Largest:
+    """A value at which a round then failed has not held."""
+    return Largest(
+        **variant.model_dump(include={"name", "case", "case_label"}),
+        parameter=found.parameter,
+        value=None if variant.status == "failed" else found.value,
+        limit=found.limit,
+        tried=[(each.value, each.problem is None) for each in tries],
+        figures=[(each.value, each.metrics) for each in tries if each.metrics],
     )
 
 

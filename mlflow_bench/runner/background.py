@@ -27,10 +27,6 @@ class BackgroundWatch:
         self.working: str | None = None
         self._idle_s = self._watched_s = 0.0
 
-    @property
-    def present(self) -> bool:
-        return self.working is not None
-
     def look(self, pids: Iterable[int], question: dict[str, Any], *, for_waits: bool) -> None:
         """Call it while the worker waits for the answer to `question`."""
         self._idle_s += question["idle_s"]

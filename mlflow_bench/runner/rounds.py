@@ -159,7 +159,7 @@ class Rounds:
                     trials[position].advance(lockstep=True, guard=guard)
                     self._set_aside(trials[position], may_leave)
         for trial in list(self._open):
-            if trial.background.present:
+            if trial.background.working:
                 self._context.journal.append(Warned(background.WARNING, trial=trial.number))
             trial.run_to_end()
             self._conclude(trial)

@@ -84,6 +84,12 @@ def test_a_value_that_a_round_does_not_hold_is_stepped_back_from(inside):
     assert {tuple(each.by_round("samples").items()) for each in result.variants} == {(), ((0, 8), (1, 8), (2, 8))}
 
 
+def test_a_value_at_which_a_round_failed_is_not_reported(inside):
+    source = EDGY.format(kind="int") + "    assert trial.round == 0\n"
+    result = run(inside.write("edgy.py", source), largest="size", within="need<=10", offline=True)
+    assert (result.status, result.largest[0].value) == ("failed", None)
+
+
 def test_a_parameter_that_is_not_whole_is_searched_too(inside):
     result = run(inside.write("edgy.py", EDGY.format(kind="float")), largest="size", within="need<=10", offline=True)
     assert 6.5 < result.variant().params["size"] == result.largest[0].value <= 8
