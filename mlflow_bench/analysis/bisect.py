@@ -7,6 +7,7 @@ only proposes: nothing is named unless a comparison with fresh rounds confirms i
 
 import math
 from collections.abc import Callable, Sequence
+from itertools import pairwise
 
 from mlflow_bench.results.bisect import Answer, Bisect, Culprit, Purpose, Question
 from mlflow_bench.results.model import Result
@@ -36,7 +37,7 @@ def answer_from(question: Question, result: Result, metric: str, why: Callable[.
     # A gate that runs out of rounds fails on suspicion, which is no ground for naming a commit.
     is_sure = not compared.ci[0] <= 1 <= compared.ci[1]
     worse = is_sure and any(each.outcome == "tripped" for each in result.gates)
-    return Answer(question, worse, compared.ratio, compared.ci, compared.rounds)
+    return Answer(question, worse, compared.ratio, compared.ci, compared.rounds, per=compared.per)
 
 
 def levels(found: Bisect) -> dict[str, float]:
@@ -73,12 +74,14 @@ class Search:
 
     def _explore(self, chain: Chain, size: float) -> list[Culprit]:
         """`size` is the change that the chain is thought to hold. If no part of it is guilty, the whole may be."""
-        if found := self._in_halves(chain, size) or self._in_branches(chain):
+        merged = self._branches(chain[1], chain[0]) if len(chain) == 2 else ()
+        if found := self._in_halves(chain, size) or [each for branch in merged for each in self._if_worse(branch)]:
             return found
         answer = self._compare(chain, "confirm")
         if not (answer.worse and answer.ratio and answer.ci):
             return []
-        return [Culprit(chain[-1], chain[0], answer.ratio, answer.ci, list(chain[1:-1]))]
+        untried = [pair[1] for branch in merged for pair in pairwise(branch) if self._broken.intersection(pair)]
+        return [Culprit(chain[-1], chain[0], answer.ratio, answer.ci, [*chain[1:-1], *untried], answer.per)]
 
     def _in_halves(self, chain: Chain, size: float) -> list[Culprit]:
         for middle in sorted(range(1, len(chain) - 1), key=lambda index: abs(2 * index - len(chain) + 1)):
@@ -95,12 +98,11 @@ class Search:
             return found + self._if_worse(later)
         return []
 
-    def _in_branches(self, chain: Chain) -> list[Culprit]:
-        merged = self._branches(chain[1], chain[0]) if len(chain) == 2 else ()
-        return [each for branch in merged for each in self._if_worse(branch)]
-
     def _if_worse(self, chain: Chain) -> list[Culprit]:
         answer = self._compare(chain, "search")
+        if answer.broken:  # As a merged branch's last commit may be.
+            rest = [each for each in chain if each not in answer.broken]
+            return self._if_worse(rest) if len(rest) > 1 else []
         return self._explore(chain, _size(answer)) if answer.worse else []
 
     def _compare(self, chain: Chain, purpose: Purpose) -> Answer:

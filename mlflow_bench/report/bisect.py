@@ -22,7 +22,7 @@ def answer_lines(result: Result, found: Bisect) -> list[Line]:
             Line(f"Both ends need a sound figure. {_commit(found, c)} has none: {why}", "worse")
             for c, why in ends.broken.items()
         ]
-    change = f"{found.metric} {_ratio(ends.ratio, ends.ci)}"
+    change = _change(found, ends)
     if not ends.worse:
         return [Line(f"{span}, {_no_regression(result, found)}: {change}. No commit was searched.")]
     lines = [line for culprit in found.culprits for line in _culprit_lines(result, found, culprit)]
@@ -56,7 +56,7 @@ def comparisons(found: Bisect) -> list[Block]:
 
 def progress_line(found: Bisect, answer: Answer) -> str:
     question = answer.question
-    figures = "" if answer.broken else f"{found.metric} {_ratio(answer.ratio, answer.ci)}, "
+    figures = "" if answer.broken else f"{_change(found, answer)}, "
     return (
         f"comparison {len(found.answers)}, {question.before[:10]} to {question.after[:10]}: {figures}{_outcome(answer)}"
     )
@@ -74,7 +74,7 @@ def _no_regression(result: Result, found: Bisect) -> str:
 
 
 def _culprit_lines(result: Result, found: Bisect, culprit: Culprit) -> list[Line]:
-    change = f"{found.metric} {_ratio(culprit.ratio, culprit.ci)}"
+    change = _change(found, culprit)
     if not culprit.suspects:
         lines = [Line(f"{_commit(found, culprit.commit)}: {change}", "worse")]
     else:
@@ -106,8 +106,8 @@ def _code_lines(result: Result, found: Bisect, culprit: Culprit) -> list[Line]:
 def _cells(answer: Answer) -> list[str]:
     if not (answer.ratio and answer.ci):
         return ["", "", "", _outcome(answer)]
-    outcome = "worse" if answer.worse else _PASSED_OVER
-    return [str(answer.rounds), f"{answer.ratio:.3f}", "{:.3f} to {:.3f}".format(*answer.ci), outcome]
+    ratio, outcome = f"{answer.ratio:.3f}{words.per(answer.per)}", "worse" if answer.worse else _PASSED_OVER
+    return [str(answer.rounds), ratio, "{:.3f} to {:.3f}".format(*answer.ci), outcome]
 
 
 def _outcome(answer: Answer) -> str:
@@ -120,5 +120,6 @@ def _commit(found: Bisect, commit: str) -> str:
     return f'{commit[:10]} "{words.shortened(found.subjects.get(commit, ""), 72)}"'
 
 
-def _ratio(ratio: float | None, ci: tuple[float, float] | None) -> str:
-    return f"x{ratio:.2f} ({ci[0]:.2f} to {ci[1]:.2f})" if ratio and ci else "has no ratio"
+def _change(found: Bisect, of: Answer | Culprit) -> str:
+    ratio = f"x{of.ratio:.2f} ({of.ci[0]:.2f} to {of.ci[1]:.2f})" if of.ratio and of.ci else "has no ratio"
+    return f"{found.metric}{words.per(of.per)} {ratio}"

@@ -18,7 +18,10 @@ class Question:
 
 @dataclass(frozen=True)
 class Answer:
-    """`ratio` is after / before, and `ci` its interval. `broken` says why a commit gave no sound figure."""
+    """`ratio` is after / before, and `ci` its interval. It is `per` a unit of work if the steps differ in size.
+
+    `broken` says why a commit gave no sound figure.
+    """
 
     question: Question
     worse: bool = False
@@ -26,6 +29,7 @@ class Answer:
     ci: tuple[float, float] | None = None
     rounds: int = 0
     broken: dict[str, str] = field(default_factory=dict)
+    per: str | None = None
 
 
 @dataclass(frozen=True)
@@ -37,6 +41,7 @@ class Culprit:
     ratio: float
     ci: tuple[float, float]
     suspects: list[str]
+    per: str | None = None
 
     @property
     def case_label(self) -> str:

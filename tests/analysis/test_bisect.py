@@ -10,8 +10,9 @@ from mlflow_bench.analysis.bisect import Search, answer_from, gate_for
 from mlflow_bench.analysis.intervals import LOOKS
 from mlflow_bench.analysis.judge import going_on, judge
 from mlflow_bench.record.settings import Settings
+from mlflow_bench.report.bisect import progress_line
 from mlflow_bench.report.words import reasons
-from mlflow_bench.results.bisect import Answer
+from mlflow_bench.results.bisect import Answer, Bisect, Question
 from tests.support.results import result, variant
 
 
@@ -69,6 +70,22 @@ def test_broken_commits_are_suspects_only_where_they_hide_the_change():
     times = history(20, {5: 1.3, 16: 1.3})
     found = search(times, exactly(times, [], broken=["4", "5", "10", "11"]))
     assert [(each.commit, each.suspects) for each in found] == [("6", ["4", "5"]), ("16", [])]
+
+
+@pytest.mark.parametrize(("slow", "named"), [("b", ("b", [])), ("tip", ("merge", ["tip"]))])
+def test_a_merged_branch_is_searched_although_its_last_commit_is_broken(slow, named):
+    branch = ["fork", "a", "b", "c", "tip"]
+    times = {each: 1.5 if at >= branch.index(slow) else 1 for at, each in enumerate([*branch, "merge"])}
+    ask = exactly(times, [], broken=["tip"])
+    [found] = Search(ask, lambda merge, _: [branch] if merge == "merge" else [], 0.02).run(["fork", "merge"])
+    assert (found.commit, found.suspects) == named
+
+
+def test_a_ratio_of_unlike_steps_is_said_to_be_per_unit_of_work():
+    question = Question("a", "b", 0.02, "ends")
+    sides = variant("a", step_ms=[10] * 4, samples=[8] * 4), variant("b", step_ms=[30] * 4, samples=[16] * 4)
+    answer = answer_from(question, judge(result(*sides)), "step_ms", reasons)
+    assert "step_ms per sample x1.50" in progress_line(Bisect("step_ms", ["a", "b"]), answer)
 
 
 def test_a_creeping_change_blames_no_single_commit():
