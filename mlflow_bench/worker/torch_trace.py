@@ -20,7 +20,9 @@ T = TypeVar("T")
 Node = tuple[Any, CodeType, int] | None
 Event = dict[str, Any]
 
+# After so many moments only the longer ones are kept, which include all that call torch.
 _MOST_MOMENTS = 1_000_000
+_BRIEF_NS = 5_000
 _ON_GPU = ("kernel", "gpu_memcpy", "gpu_memset")
 _BACKWARD = "autograd::engine::evaluate_function"
 _WRAPPERS = ("module", "_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
@@ -36,6 +38,11 @@ class Timeline(Generic[T]):
     def change(self, value: T | None, at_ns: int) -> None:
         self.times_ns.append(at_ns)
         self.values.append(value)
+
+    def forget_last(self) -> None:
+        self.values[-1] = None
+        if self.values[-2] is None:
+            del self.values[-1], self.times_ns[-1]
 
     def at(self, at_ns: float) -> T | None:
         place = bisect_right(self.times_ns, at_ns)
@@ -90,8 +97,10 @@ class Follower:
 
         def moved(frame: FrameType, event: str, argument: Any) -> Any:
             self._node = caller if event == "return" else (caller, code, frame.f_lineno)
-            if (count := len(lines.values)) <= _MOST_MOMENTS:
-                lines.change(self._node if count < _MOST_MOMENTS else None, time_ns())
+            now_ns = time_ns()
+            if len(lines.values) > _MOST_MOMENTS and now_ns - lines.times_ns[-1] < _BRIEF_NS:
+                lines.forget_last()
+            lines.change(self._node, now_ns)
             return moved
 
         return moved(frame, "line", None)

@@ -1,12 +1,13 @@
 import gzip
 import json
 import sys
+import time
 
 import pytest
 
 from mlflow_bench.analysis.profiles import explain
 from mlflow_bench.results.model import VariantResult
-from mlflow_bench.worker.torch_trace import Timeline, charge
+from mlflow_bench.worker.torch_trace import Follower, Timeline, charge
 
 SHORT = ("--rounds=1", "--warmup=1", "--sensors=none", "--profile")
 TRAIN = """
@@ -106,6 +107,22 @@ def test_another_program_has_no_profile(bench):
     assert variant["status"] == "finished"
     assert variant["profile"] is None
     assert "there is no profile: the work is done in other processes" in variant["warnings"]
+
+
+def test_lines_are_still_followed_after_a_long_python_loop(monkeypatch):
+    def step():
+        for _ in range(5000):
+            pass
+        time.sleep(0.002)
+        return time.time_ns()
+
+    monkeypatch.setattr("mlflow_bench.worker.torch_trace._MOST_MOMENTS", 10)
+    follower, tracer = Follower(None, lambda file: file == __file__), sys.gettrace()
+    sys.settrace(follower._called)
+    ended_ns = step()
+    sys.settrace(tracer)
+    slept = [node[2] for node, ns in follower.lines.between(0, ended_ns) if node and ns >= 2e6]
+    assert step.__code__.co_firstlineno + 3 in slept
 
 
 def timeline(*changes):
