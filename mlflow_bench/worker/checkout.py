@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import re
 import subprocess
 import sys
 from collections import deque
@@ -24,6 +25,7 @@ _INSTALLED = {"site-packages", "dist-packages"}
 _SEARCH_PATHS = ("PATH", "PYTHONPATH", "LD_LIBRARY_PATH", "DYLD_LIBRARY_PATH")
 # What cannot change a compiled file, as far as a name tells.
 _INTERPRETED = (".py", ".ipynb", ".md", ".rst", ".json", ".jsonl", ".yaml", ".yml", ".csv", ".gitignore")
+_SEPARATORS = re.compile(r"""[\s=:;,&|<>()'"]+""")
 _builds: list[str | None] = []
 
 
@@ -34,7 +36,8 @@ class BuildError(Exception):
 class Checkout:
     """A finder that asks the others first, and moves what they find in the repository to the checkout.
 
-    So it works however the working tree is reached: the path, the current folder, or an editable install.
+    So it works however the working tree is reached: the path, the current folder, or an editable install. It also puts
+    those folders on `sys.path`, since that is all that a script's spawned workers inherit.
 
     Args:
         root: The checkout lies at the repository's own path under it.
@@ -52,8 +55,10 @@ class Checkout:
         self.folder = self._root / self._repository.relative_to("/")
         self._tracked = set(tracked)
         self._untracked = untracked
-        self._changed = {os.path.join(repository, name) for name in self._tracked.intersection(changed)}
-        self._changed_names = {os.path.basename(path) for path in self._changed}
+        differing = [Path(name) for name in self._tracked.intersection(changed)]
+        self._changed = {str(self._repository / each) for each in differing}
+        self._changed_names = {each.name for each in differing}
+        self._changed_folders = {str(self._repository / folder) for each in differing for folder in each.parents}
         self._compiles_alike = all(name.endswith(_INTERPRETED) and not name.endswith("setup.py") for name in changed)
         self._wrongly_used: str | None = None
         self._taken: set[str] = set()
@@ -97,19 +102,23 @@ class Checkout:
 
     def audit(self, event: str, arguments: tuple[Any, ...]) -> None:
         """Notice a file of the working tree being read or run where the commit has another version of it."""
-        if event == "open" and not (arguments[2] or 0) & os.O_WRONLY:
-            words = arguments[:1]
+        if event == "open" and not (isinstance(arguments[0], int) or (arguments[2] or 0) & os.O_WRONLY):
+            if os.path.basename(path := os.fsdecode(arguments[0])) in self._changed_names:
+                self._notice(path, self._changed)
         elif event in ("subprocess.Popen", "os.system", "os.posix_spawn"):
-            given = arguments[:1] if event == "os.system" else arguments[1]
-            words = tuple(part for word in given for part in (os.fsdecode(word), *os.fsdecode(word).split()))
+            given = [os.fsdecode(each) for each in (arguments[:1] if event == "os.system" else arguments[1])]
+            words = [part for word in given for part in (word, *_SEPARATORS.split(word)) if part]
             for program in map(Path, words[:2]):
                 if not self._compiles_alike and is_compiled(program) and self._is_in_working_tree(program.resolve()):
                     self._wrongly_used = f"{program} was compiled in the working tree; build it at each commit"
-        else:
-            return
-        for path in (os.fsdecode(word) for word in words if not isinstance(word, int)):
-            if os.path.basename(path) in self._changed_names and os.path.realpath(path) in self._changed:
-                self._wrongly_used = f"{path} was taken from the working tree; name it by a relative path"
+            # What another program opens is not seen, so it must not even be given such a folder.
+            for word in words:
+                self._notice(word, self._changed, self._changed_folders)
+
+    def _notice(self, path: str, *differing: set[str]) -> None:
+        real = os.path.realpath(path)
+        if any(real in each for each in differing):
+            self._wrongly_used = f"{path} was taken from the working tree; name it by a relative path"
 
     def check_files(self) -> None:
         if self._wrongly_used:
@@ -130,11 +139,14 @@ class Checkout:
         real = Path(path).resolve()
         return self.folder / real.relative_to(self._repository) if self._is_in_working_tree(real) else None
 
+    def original(self, path: Path) -> Path:
+        """The user's own path, if this one is in the checkout."""
+        path = Path(os.path.abspath(path))
+        return "/" / path.relative_to(self._root) if path.is_relative_to(self._root) else path
+
     def take(self, path: Path) -> Path:
         """The commit's version of a file or folder. If there is none, the working tree's."""
-        ours = Path(os.path.abspath(path))
-        if ours.is_relative_to(self._root):
-            ours = "/" / ours.relative_to(self._root)
+        ours = self.original(path)
         theirs = self.counterpart(ours)
         if theirs is None or not theirs.exists():
             return ours
@@ -147,9 +159,9 @@ class Checkout:
             return None
         if path is None and name not in sys.stdlib_module_names:
             # The commit may have a module that the working tree has lost.
-            moved = [str(self.counterpart(each or ".") or each) for each in sys.path]
-            if (spec := PathFinder.find_spec(name, moved)) and Path(spec.origin or "").is_relative_to(self.folder):
-                return spec
+            for at, each in reversed(list(enumerate(sys.path))):
+                if (moved := self._moved_folder(each)) and str(moved) not in sys.path[:at]:
+                    sys.path.insert(at, str(moved))
         others: list[Any] = [finder for finder in sys.meta_path if finder is not self and hasattr(finder, "find_spec")]
         spec = next(filter(None, (finder.find_spec(name, path, target) for finder in others)), None)
         location = spec and next(
@@ -157,12 +169,15 @@ class Checkout:
         )
         if spec and location and (theirs := self.counterpart(location)):
             if found := PathFinder.find_spec(name, [str(theirs.parent)]):
+                if path is None:
+                    sys.path.append(str(theirs.parent))
                 return found
             raise ModuleNotFoundError(f"No module named {name!r} in the commit {self.commit[:10]}", name=name)
         if path is None and (spec is None or _INSTALLED & set(Path(location or "").parts)):
             # A copy of the user's package that was installed the ordinary way is not the commit's.
             for root in (self.folder / "src", self.folder):
                 if self._is_tracked(root / name / "__init__.py"):
+                    sys.path.insert(0, str(root))
                     return PathFinder.find_spec(name, [str(root)])
         return spec
 
@@ -175,8 +190,8 @@ class Checkout:
     def _lender(self) -> Lender:
         return Lender(self._root, self._repository, compiled=self._compiles_alike)
 
-    def _moved_folder(self, folder: str) -> Path | None:
-        return self.counterpart(folder) if os.path.isabs(folder) else None
+    def _moved_folder(self, folder: object) -> Path | None:
+        return self.counterpart(folder) if isinstance(folder, str) and os.path.isabs(folder) else None
 
     def _is_tracked(self, path: Path) -> bool:
         return path.is_relative_to(self.folder) and str(path.relative_to(self.folder)) in self._tracked

@@ -27,6 +27,16 @@ BENCH = """
             core.work()
 """
 CORE = "import time\nEDITION = {edition}\ndef work():\n    time.sleep({seconds})\n"
+SPAWNS = """
+    import multiprocessing, pathlib, sys
+    from mylib import core
+    def load(): return core.EDITION
+    def step(): pass
+    if __name__ == "__main__":
+        with multiprocessing.get_context("spawn").Pool(1) as pool:
+            pathlib.Path(sys.argv[1]).write_text(str(pool.apply(load)))
+        while True: step()
+"""
 # What `pip install -e` leaves for a layout that a path entry cannot express.
 FINDER = """
 import sys
@@ -63,7 +73,7 @@ def repository(bench):
 
 @pytest.mark.parametrize("install", ["path entry", "finder", "copy"])
 def test_each_variant_imports_its_own_commit_however_the_package_is_installed(bench, repository, install):
-    second = commit(bench, {"src/mylib/core.py": CORE.format(edition=2, seconds=0)})
+    second = commit(bench, {"src/mylib/core.py": CORE.format(edition=2, seconds=0), "spawns.py": SPAWNS})
     bench.write("src/mylib/core.py", CORE.format(edition=3, seconds=0))
     venv.create(bench.folder / "env")
     [site] = (bench.folder / "env").glob("lib/*/site-packages")
@@ -82,6 +92,9 @@ def test_each_variant_imports_its_own_commit_however_the_package_is_installed(be
     assert outcome.result["provenance"]["git_dirty"] == "true"
     assert len({v["fingerprint"] for v in outcome.result["variants"]}) == 1
     assert "uncommitted changes" in outcome.text
+    options = ["--script=spawns.py", "--step_at=spawns:step", "--python=env/bin/python", *ONCE]
+    bench.run("script", "--git_ref=main", *options, "--", bench.folder / "seen")
+    assert (bench.folder / "seen").read_text() == "1"
     assert (git(bench, "status", "--porcelain", "-uno"), git(bench, "worktree", "list")) == before
 
 
@@ -170,6 +183,14 @@ def test_a_command_is_built_once_at_each_commit_and_finds_untracked_data(bench):
     assert "exited with status 1" in outcome.result["variants"][2]["reason"]
     assert (outer / "builds").read_text().count("\n") == 3
     assert (bench.folder / "out/made").read_text() == "0"
+
+
+def test_a_folder_of_the_working_tree_that_differs_is_not_handed_to_a_program(bench, repository):
+    commit(bench, {"src/mylib/core.py": ""})
+    shell = ["sh", "-c", f"cat bench.py; cd {bench.folder}/src; cat mylib/core.py"]
+    outcome = bench.run("command", "--vary=git_ref=main,HEAD", *ONCE, "--", *shell, code=1)
+    assert "src was taken from the working tree" in outcome.variant("git_ref=main")["reason"]
+    assert outcome.variant("git_ref=HEAD")["status"] == "finished"
 
 
 def test_a_program_that_the_working_tree_compiled_is_not_taken_for_a_commit_s(bench, repository):
