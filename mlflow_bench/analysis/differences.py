@@ -12,7 +12,7 @@ from mlflow_bench.record.settings import Settings
 from mlflow_bench.results.model import Comparison, Comparisons, Difference, Result, VariantResult
 from mlflow_bench.results.soundness import Problem
 
-_NOT_WORTH_SHOWING = ("command", "schedule_reason", "python_executable")
+_NOT_WORTH_SHOWING = ("command", "schedule_reason", "python_executable", "git_root")
 
 
 def compare_results(results: Mapping[str, Result], sources: Mapping[str, str], settings: Settings) -> Comparisons:

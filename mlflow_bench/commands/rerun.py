@@ -77,8 +77,9 @@ def command(arguments: tuple[str, ...]) -> int:
         status = run_and_show(work)
     if status != Exit.INTERRUPTED:
         click.echo()
+        margin = plan.settings.margin
         try:
-            terminal.show(comparisons.compared(compare([stored, outcomes[0].result], margin=plan.settings.margin)))
+            terminal.show(comparisons.compared(compare([repeat.stored_here(), outcomes[0].result], margin=margin)))
         except Refusal as refusal:
             click.echo(f"warning: the two cannot be compared: {redact(str(refusal))}", err=True)
     return status
@@ -112,23 +113,25 @@ class _Repeat:
         self._stored, self._patch, self._facts = stored, patch, stored.provenance
         self._root = git.repository_of(Path.cwd())
         refs = [(logged_value("git_ref", each.params), each.provenance.get("git_commit")) for each in stored.variants]
-        self._commits: dict[str | None, str] = {str(ref): self._require(id) for ref, id in refs if ref and id}
+        # Refs that are given now mean what they mean now, and take the place of the stored commit.
+        named = {word for each in given.arguments if re.search("git.ref=", each) for word in re.split("[=,;]", each)}
+        self._commits = {ref: self._require(id) for ref, id in refs if ref and id and ref not in named}
         # A built-in workload's commit is mlflow-bench's own.
         self._is_users = stored.workload not in installed() or any(
             "code" in each.provenance for each in stored.variants
         )
         self._then = self._facts.get("git_commit") if self._is_users else None
         self._base: str | None = None
-        if self._then and not all(ref for ref, _ in refs):
+        if self._then and not (named or all(ref for ref, _ in refs)):
             self._require(self._then)
-        if self._then and self._has(self._then) and not self._is_as_then():
+        if self._then and not named and self._has(self._then) and not self._is_as_then():
             assert self._root
             self._base = commit_with_patch(self._root, self._then, patch) if patch else self._then
             self._commits[None] = self._base
         started_in = Path.cwd()
         self._enter_folder()
         self._request = self._merged(given, started_in)
-        if self._base and not any(ref for ref, _ in refs) and "git_ref" not in self._request.options:
+        if self._base and not any(ref for ref, _ in refs):
             self._request = self._request.with_values({"bench_git_ref": self._base})  # So that `resume` knows it.
         self._earlier = self._look_back()
 
@@ -158,6 +161,13 @@ class _Repeat:
             facts |= {"git_commit": self._base, "git_dirty": "false", "git_branch": ""}
         return replace(plan, provenance=facts)
 
+    def stored_here(self) -> Result:
+        """The stored result with its parameters' paths in this clone, since those name the same files."""
+        result = self._stored.model_copy(deep=True)
+        for values in (own for each in result.variants for own in (each.params, each.identity)):
+            values.update({name: self._in_this_clone(each) for name, each in values.items() if isinstance(each, str)})
+        return result
+
     def _has(self, commit: str) -> bool:
         is_id = re.fullmatch(r"[0-9a-f]{40,64}", commit)
         return bool(is_id and self._root and git.git(self._root, "cat-file", "-t", commit) == "commit")
@@ -166,6 +176,8 @@ class _Repeat:
         if not self._has(commit):
             remote = self._facts.get("git_remote", "its repository")
             fix = "`git fetch` it, or ask its author to push it" if self._root else "change to a clone"
+            if first := self._facts.get("rerun_of"):
+                fix = f"give the run that it repeated, {first!r}"
             raise Refusal(f"the run is of the commit {commit[:64]!r} of {remote!r}, which is not here; {fix}")
         return commit
 
@@ -213,7 +225,6 @@ class _Repeat:
         return request
 
     def _stored_words(self) -> Sequence[str]:
-        """The arguments of `run`, with paths into the first clone turned into paths into this one."""
         words: list[str] = []
         with suppress(ValueError):
             words = shlex.split(self._facts.get("command", ""))
@@ -221,11 +232,12 @@ class _Repeat:
             raise Refusal(
                 "only a benchmark from `mlflow-bench run` can be repeated, and not a tracked loop or an import"
             )
-        inside = re.escape(self._facts.get("git_path", "."))
-        found = (re.search(rf"(?:^|=)(/.+?)/{inside}(?::\w+)?$", each) for each in words)
-        if self._root and self._then and (old := next(filter(None, found), None)):
-            words = [each.replace(f"{old[1]}/", f"{self._root}/") for each in words]
-        return words[2:]
+        return [self._in_this_clone(each) for each in words[2:]]
+
+    def _in_this_clone(self, text: str) -> str:
+        if not (self._root and self._then and (old := self._facts.get("git_root"))):
+            return text
+        return re.sub(rf"(?<![\w./~-]){re.escape(old)}(?![\w.-])", lambda _: str(self._root), text)
 
     def _look_back(self) -> Earlier:
         if not (self._root and self._base):

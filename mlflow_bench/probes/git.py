@@ -16,7 +16,7 @@ _SOURCES = (".py", ".sh")
 def facts(file: str) -> dict[str, str]:
     """Of the repository that holds this file or folder. Empty where there is none.
 
-    `git_path` is its place in the repository, and `git_folder` that of the current folder.
+    `git_path` is its place under `git_root`, and `git_folder` that of the current folder.
     """
     path = Path(file).resolve()
     for folder in path.parents:
@@ -29,7 +29,7 @@ def facts(file: str) -> dict[str, str]:
     commit, changes = git(root, "rev-parse", "HEAD"), git(root, "status", "--porcelain", "--untracked-files=all")
     if not commit or changes is None:
         return {}
-    inside = str(path.relative_to(root))
+    inside, given = str(path.relative_to(root)), os.path.abspath(file)
     is_loose = path.suffix in _SOURCES and not git(root, "ls-files", "--", f":(literal){inside}")
     # Untracked results and logs change nothing that runs; untracked code may.
     dirty = is_loose or any(not line.startswith("??") or line.endswith(".py") for line in changes.splitlines())
@@ -38,6 +38,7 @@ def facts(file: str) -> dict[str, str]:
         "git_dirty": str(dirty).lower(),
         "git_branch": git(root, "branch", "--show-current"),
         "git_remote": _without_log_in(git(root, "remote", "get-url", "origin") or ""),
+        "git_root": given.removesuffix(f"/{inside}") if given.endswith(f"/{inside}") else str(root),
         "git_path": inside,
         "git_folder": os.path.relpath(Path.cwd(), root),
     }

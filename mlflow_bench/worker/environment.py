@@ -103,15 +103,19 @@ class FileWatch:
         for path in map(Path, sorted(filter(is_users, (self._named | self._read | modules) - self._written))):
             inside = [path.relative_to(place).parts[:-1] for place in places if path.is_relative_to(place)]
             if len(found) < _MOST_FILES and any(not any(part.startswith(".") for part in each) for each in inside):
-                name = os.path.relpath(path, self._start) if path.is_relative_to(self._project) else self._outside(path)
+                name, path = self._name_and_version(path)
                 with suppress(OSError):
                     if path.is_file() and path.stat().st_size <= _LARGEST_FILE:
                         found[FILE_FACT + name] = file_digest(path.read_bytes())
         return found
 
-    def _outside(self, path: Path) -> str:
+    def _name_and_version(self, path: Path) -> tuple[str, Path]:
+        """A checkout's file has the name that it would have in the working tree."""
         commit = checkout.active()
-        return str(commit.take(path) if commit else path)
+        path = commit.take(path) if commit and not path.is_relative_to(self._project) else path
+        if path.is_relative_to(self._project):
+            return os.path.relpath(path, self._start), path
+        return str(commit.original(path) if commit else path), path
 
     def _note(self, event: str, arguments: tuple[Any, ...]) -> None:
         if event == "open" and not isinstance(arguments[0], int):

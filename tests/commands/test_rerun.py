@@ -104,6 +104,21 @@ def test_refs_mean_the_commits_that_they_meant(bench, first):
     move_to_a_clone_that_moved_on(bench, first)
     _, result = again(bench, stored, "--offline")
     assert {v["name"]: v["metrics"]["size"] for v in result["variants"]} == {"git_ref=main": 3, "git_ref=HEAD": 4}
+    given_now = bench.command("rerun", stored, "--vary=git_ref=main,HEAD~1", code=2).text
+    assert "is the commit" not in given_now.replace("git_ref=HEAD is the commit", "")
+
+
+def test_paths_into_the_first_clone_lead_into_this_one(bench, first):
+    bench.write("train.py", TRAIN.replace('"config.json"', "__import__('sys').argv[1]")), bench.write("helper.py", "")
+    git(first, "add", "."), git(first, "commit", "-qm", "Train")
+    options = ["--script=train.py", "--step_at=train:step", "--rounds=1", "--steps=2", "--sensors=none"]
+    before = bench.run("script", *options, "--", first / "job/config.json").result
+    stored = (bench.folder / "result.json").rename(first.with_name("stored.json"))
+    move_to_a_clone_that_moved_on(bench, first)
+    (first / "job/config.json").unlink()
+    text, after = again(bench, stored, "--offline")
+    files = [{n: d for n, d in each["variants"][0]["provenance"].items() if "file." in n} for each in (before, after)]
+    assert files[0] == files[1] and "file.config.json" in files[0] and "not comparable" not in text
 
 
 def test_compare_lists_changed_files_and_variables(bench, first):
