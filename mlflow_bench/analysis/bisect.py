@@ -84,9 +84,7 @@ class Search:
         return [Culprit(chain[-1], chain[0], answer.ratio, answer.ci, [*chain[1:-1], *untried], answer.per)]
 
     def _in_halves(self, chain: Chain, size: float) -> list[Culprit]:
-        for middle in sorted(range(1, len(chain) - 1), key=lambda index: abs(2 * index - len(chain) + 1)):
-            if chain[middle] in self._broken:
-                continue
+        while middle := self._middle(chain):
             earlier, later = chain[: middle + 1], chain[middle:]
             first = self._compare(earlier, "search")
             if chain[middle] in first.broken:
@@ -97,6 +95,12 @@ class Search:
             found = self._explore(earlier, _size(first)) if first.worse else []
             return found + self._if_worse(later)
         return []
+
+    def _middle(self, chain: Chain) -> int | None:
+        """Halve the longest stretch without a broken commit, since those come in runs."""
+        stops = [0, *(at for at in range(1, len(chain) - 1) if chain[at] in self._broken), len(chain) - 1]
+        start, end = max(pairwise(stops), key=lambda pair: pair[1] - pair[0])
+        return (start + end) // 2 if end - start > 1 else None
 
     def _if_worse(self, chain: Chain) -> list[Culprit]:
         answer = self._compare(chain, "search")

@@ -173,15 +173,10 @@ class _Bisection:
             result = run(self._plan_for(question), self._stop, layout).result
         except Refusal as refusal:
             # A hook refuses for all variants, as when a commit lacks the script.
-            sound = {
-                commit
-                for each in self._found.answers
-                if each.ratio
-                for commit in (each.question.before, each.question.after)
-            }
-            if question.purpose == "ends" or not (
-                new := [c for c in (question.before, question.after) if c not in sound]
-            ):
+            judged = [each.question for each in self._found.answers if each.ratio]
+            sound = {commit for each in judged for commit in (each.before, each.after)}
+            new = [commit for commit in (question.before, question.after) if commit not in sound]
+            if question.purpose == "ends" or not new:
                 raise
             return Answer(question, broken=dict.fromkeys(new, redact(str(refusal))))
         if result.status == "interrupted":
@@ -256,10 +251,8 @@ class _Bisection:
         asked = [(each.question.before, each.question.after, each.question.purpose) for each in self._found.answers]
         layout = self._layout_of(asked.index((culprit.before, culprit.commit, "confirm")))
         for side in (0, 1):
-            if layout.artifacts(side).is_dir():
-                shutil.copytree(
-                    layout.artifacts(side), self._layout.artifacts(first_variant + side), dirs_exist_ok=True
-                )
+            if (source := layout.artifacts(side)).is_dir():
+                shutil.copytree(source, self._layout.artifacts(first_variant + side), dirs_exist_ok=True)
         result = load_path(layout.result)
         label = {"case_label": culprit.case_label}
         parts = ("variants", "comparisons", "agreements", "conclusions")

@@ -38,6 +38,8 @@ from mlflow_bench.store.connection import connect
 from mlflow_bench.temporary import TemporaryFolder
 from mlflow_bench.worker.checkout import VARIABLE, Checkout
 
+_NOT_SAVED = "had uncommitted changes, which were not saved (--save_code does that)"
+
 
 @click.command("rerun", cls=Verbatim, options_metavar="")
 @click.argument("arguments", nargs=-1, required=True, metavar="RUN [--yes] [--name value ...]")
@@ -77,9 +79,9 @@ def command(arguments: tuple[str, ...]) -> int:
         status = run_and_show(work)
     if status != Exit.INTERRUPTED:
         click.echo()
-        margin = plan.settings.margin
         try:
-            terminal.show(comparisons.compared(compare([repeat.stored_here(), outcomes[0].result], margin=margin)))
+            both = [repeat.stored_here(), outcomes[0].result]
+            terminal.show(comparisons.compared(compare(both, margin=plan.settings.margin)))
         except Refusal as refusal:
             click.echo(f"warning: the two cannot be compared: {redact(str(refusal))}", err=True)
     return status
@@ -124,8 +126,7 @@ class _Repeat:
         self._base: str | None = None
         if self._then and not (named or all(ref for ref, _ in refs)):
             self._require(self._then)
-        if self._then and not named and self._has(self._then) and not self._is_as_then():
-            assert self._root
+        if self._root and self._then and not named and self._has(self._then) and not self._is_as_then(self._root):
             self._base = commit_with_patch(self._root, self._then, patch) if patch else self._then
             self._commits[None] = self._base
         started_in = Path.cwd()
@@ -142,16 +143,11 @@ class _Repeat:
             f"    mlflow-bench run {shlex.join(self._request.arguments)}",
         ]
         for ref, commit in self._commits.items():
-            assert self._root
-            shown = self._then if ref is None else commit
-            subject = git.git(self._root, "log", "-1", "--format=%h %s", str(shown))
+            subject = self._git("log", "-1", "--format=%h %s", commit if ref else str(self._then))
             lines.append(f"{f'git_ref={ref}' if ref else 'The code'} is the commit {subject}")
         if self._patch and self._base:
-            assert self._root
-            changed = (git.git(self._root, "diff", "--name-only", str(self._then), self._base) or "").splitlines()
-            lines.append(
-                f"Its saved changes are applied to {', '.join(changed)}; see them with `git show {self._base}`."
-            )
+            changed = ", ".join(self._git("diff", "--name-only", str(self._then), self._base).splitlines())
+            lines.append(f"Its saved changes are applied to {changed}; see them with `git show {self._base}`.")
         return [*lines, *(f"differs: {each}" for each in self._differences())]
 
     def plan(self) -> Plan:
@@ -169,8 +165,10 @@ class _Repeat:
         return result
 
     def _has(self, commit: str) -> bool:
-        is_id = re.fullmatch(r"[0-9a-f]{40,64}", commit)
-        return bool(is_id and self._root and git.git(self._root, "cat-file", "-t", commit) == "commit")
+        return bool(re.fullmatch(r"[0-9a-f]{40,64}", commit)) and self._git("cat-file", "-t", commit) == "commit"
+
+    def _git(self, *arguments: str) -> str:
+        return git.git(self._root or Path.cwd(), *arguments) or ""
 
     def _require(self, commit: str) -> str:
         if not self._has(commit):
@@ -181,18 +179,13 @@ class _Repeat:
             raise Refusal(f"the run is of the commit {commit[:64]!r} of {remote!r}, which is not here; {fix}")
         return commit
 
-    def _is_as_then(self) -> bool:
+    def _is_as_then(self, root: Path) -> bool:
         """Whether the working tree is what was measured, with its uncommitted changes."""
-        assert self._root
-        digest = git.uncommitted(self._root).get("git_changes_digest")
-        is_same = (git.git(self._root, "rev-parse", "HEAD"), digest) == (
-            self._then,
-            self._facts.get("git_changes_digest"),
-        )
-        folder = self._root / self._facts.get("git_folder", ".")
-        return is_same and not (
-            self._patch and any(_digest(folder / name) != then for name, then in self._files().items())
-        )
+        is_changed = git.uncommitted(root).get("git_changes_digest") != self._facts.get("git_changes_digest")
+        if is_changed or self._git("rev-parse", "HEAD") != self._then:
+            return False
+        folder = root / self._facts.get("git_folder", ".")
+        return not self._patch or all(_digest(folder / name) == then for name, then in self._files().items())
 
     def _enter_folder(self) -> None:
         if not (self._root and self._then and "git_folder" in self._facts):
@@ -208,13 +201,10 @@ class _Repeat:
         os.chdir(folder)
 
     def _merged(self, given: Request, started_in: Path) -> Request:
-        words = self._stored_words()
-        first = Request.from_arguments(words)
+        first = Request.from_arguments(self._stored_words())
         more = dict(given.options)
-        if "output" in more:
-            more["output"] = replace(
-                more["output"], value=os.path.join(started_in, os.path.expanduser(more["output"].value))
-            )
+        if output := more.get("output"):
+            more["output"] = replace(output, value=os.path.join(started_in, os.path.expanduser(output.value)))
         # `output` would overwrite a file of ours. A run that reached MLflow is repeated there.
         not_repeated = ["output", "save_code", *(["offline"] if self._stored.run_id else [])]
         dropped = {name_beside(name, self._stored.variants[0].params) for name in not_repeated}
@@ -229,9 +219,7 @@ class _Repeat:
         with suppress(ValueError):
             words = shlex.split(self._facts.get("command", ""))
         if words[:2] != ["mlflow-bench", "run"] or len(words) < 3 or "tracked" in self._facts:
-            raise Refusal(
-                "only a benchmark from `mlflow-bench run` can be repeated, and not a tracked loop or an import"
-            )
+            raise Refusal("only `mlflow-bench run` can be repeated, and not a bisection, a tracked loop or an import")
         return [self._in_this_clone(each) for each in words[2:]]
 
     def _in_this_clone(self, text: str) -> str:
@@ -254,15 +242,9 @@ class _Repeat:
 
     def _differences(self) -> list[str]:
         found = {}
-        if self._base and not self._patch:
-            changed = filter(None, self._facts.get("git_changes", "").split(", "))
-            assert self._root
-            found = {
-                os.path.relpath(
-                    self._root / name
-                ): "had uncommitted changes, which were not saved (--save_code does that)"
-                for name in changed
-            }
+        if self._root and self._base and not self._patch:
+            for name in filter(None, self._facts.get("git_changes", "").split(", ")):
+                found[os.path.relpath(self._root / name)] = _NOT_SAVED
         for name, then in self._files().items():
             if (now := _digest(self._earlier.place(Path(name).expanduser()))) != then:
                 found.setdefault(name, f"was {then}, and is {now or 'missing'} here")

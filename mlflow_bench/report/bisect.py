@@ -64,13 +64,9 @@ def progress_line(found: Bisect, answer: Answer) -> str:
 
 def _no_regression(result: Result, found: Bisect) -> str:
     verdict = next(each.verdict for each in result.comparisons if each.metric == found.metric)
-    if verdict == "inconclusive":
-        return "the rounds show no difference"
-    return (
-        "it got better, and bisect looks for what got worse"
-        if verdict == "better"
-        else "the ends do not differ beyond the margin"
-    )
+    if verdict == "better":
+        return "it got better, and bisect looks for what got worse"
+    return "the rounds show no difference" if verdict == "inconclusive" else "the ends do not differ beyond the margin"
 
 
 def _culprit_lines(result: Result, found: Bisect, culprit: Culprit) -> list[Line]:
@@ -95,7 +91,12 @@ def _code_lines(result: Result, found: Bisect, culprit: Culprit) -> list[Line]:
     sides = result.cases().get(culprit.case_label, [])
     if len(sides) != 2 or not (profile := explain(*sides)):
         return []
-    is_memory = sides[0].meanings[found.metric].is_memory
+    meanings = sides[0].meanings
+    is_memory = meanings[found.metric].is_memory
+    # The profile shows only the steps. If they are no worse, as when the start got slower, its differences are noise.
+    worse = {c.metric for c in result.comparisons if c.case_label == culprit.case_label and c.verdict == "worse"}
+    if not (is_memory or meanings.is_per_step(found.metric) or "step_ms" in worse):
+        return []
     rows, unit = (profile.larger_lines(), "MiB") if is_memory else (profile.slower_lines(), "ms")
     least = _SMALLEST_SHARE * rows[0].change if rows else math.inf
     large = [row for row in rows if row.change >= least]

@@ -57,8 +57,8 @@ class Checkout:
         self._untracked = untracked
         differing = [Path(name) for name in self._tracked.intersection(changed)]
         self._changed = {str(self._repository / each) for each in differing}
-        self._changed_names = {each.name for each in differing}
         self._changed_folders = {str(self._repository / folder) for each in differing for folder in each.parents}
+        self._changed_names = set(map(os.path.basename, self._changed | self._changed_folders))
         self._compiles_alike = all(name.endswith(_INTERPRETED) and not name.endswith("setup.py") for name in changed)
         self._wrongly_used: str | None = None
         self._taken: set[str] = set()
@@ -75,12 +75,11 @@ class Checkout:
         """Change to the checkout's counterpart of the current folder, and send other programs there too."""
         if Path.cwd().is_relative_to(self._root):
             return
-        for name in _SEARCH_PATHS:
-            if os.environ.get(name):
-                folders = os.environ[name].split(os.pathsep)
-                os.environ[name] = os.pathsep.join(str(self._moved_folder(each) or each) for each in folders)
+        for name, value in os.environ.items():
+            if name in _SEARCH_PATHS or (os.path.isabs(value) and os.path.realpath(value) in self._changed):
+                os.environ[name] = os.pathsep.join(str(self._moved(each) or each) for each in value.split(os.pathsep))
         # Another Python has no finder of ours, and an installed copy of the project would be the working tree's.
-        importable = [moved for each in sys.path if (moved := self._moved_folder(each))]
+        importable = [moved for each in sys.path if (moved := self._moved(each))]
         if self._tracked & {"pyproject.toml", "setup.py"}:
             importable.append(self.folder / "src" if (self.folder / "src").is_dir() else self.folder)
         if importable:
@@ -103,8 +102,7 @@ class Checkout:
     def audit(self, event: str, arguments: tuple[Any, ...]) -> None:
         """Notice a file of the working tree being read or run where the commit has another version of it."""
         if event == "open" and not (isinstance(arguments[0], int) or (arguments[2] or 0) & os.O_WRONLY):
-            if os.path.basename(path := os.fsdecode(arguments[0])) in self._changed_names:
-                self._notice(path, self._changed)
+            self._notice(os.fsdecode(arguments[0]), self._changed)
         elif event in ("subprocess.Popen", "os.system", "os.posix_spawn"):
             given = [os.fsdecode(each) for each in (arguments[:1] if event == "os.system" else arguments[1])]
             words = [part for word in given for part in (word, *_SEPARATORS.split(word)) if part]
@@ -113,11 +111,11 @@ class Checkout:
                     self._wrongly_used = f"{program} was compiled in the working tree; build it at each commit"
             # What another program opens is not seen, so it must not even be given such a folder.
             for word in words:
-                self._notice(word, self._changed, self._changed_folders)
+                self._notice(word.rstrip("/"), self._changed)
+                self._notice(word.rstrip("/"), self._changed_folders)
 
-    def _notice(self, path: str, *differing: set[str]) -> None:
-        real = os.path.realpath(path)
-        if any(real in each for each in differing):
+    def _notice(self, path: str, differing: set[str]) -> None:
+        if os.path.basename(path) in self._changed_names and os.path.realpath(path) in differing:
             self._wrongly_used = f"{path} was taken from the working tree; name it by a relative path"
 
     def check_files(self) -> None:
@@ -160,7 +158,7 @@ class Checkout:
         if path is None and name not in sys.stdlib_module_names:
             # The commit may have a module that the working tree has lost.
             for at, each in reversed(list(enumerate(sys.path))):
-                if (moved := self._moved_folder(each)) and str(moved) not in sys.path[:at]:
+                if (moved := self._moved(each)) and str(moved) not in sys.path[:at]:
                     sys.path.insert(at, str(moved))
         others: list[Any] = [finder for finder in sys.meta_path if finder is not self and hasattr(finder, "find_spec")]
         spec = next(filter(None, (finder.find_spec(name, path, target) for finder in others)), None)
@@ -190,8 +188,8 @@ class Checkout:
     def _lender(self) -> Lender:
         return Lender(self._root, self._repository, compiled=self._compiles_alike)
 
-    def _moved_folder(self, folder: object) -> Path | None:
-        return self.counterpart(folder) if isinstance(folder, str) and os.path.isabs(folder) else None
+    def _moved(self, path: object) -> Path | None:
+        return self.counterpart(path) if isinstance(path, str) and os.path.isabs(path) else None
 
     def _is_tracked(self, path: Path) -> bool:
         return path.is_relative_to(self.folder) and str(path.relative_to(self.folder)) in self._tracked

@@ -72,6 +72,12 @@ def test_broken_commits_are_suspects_only_where_they_hide_the_change():
     assert [(each.commit, each.suspects) for each in found] == [("6", ["4", "5"]), ("16", [])]
 
 
+def test_a_long_run_of_broken_commits_is_not_tried_one_by_one():
+    times, asked = history(1000, {900: 1.3}), []
+    [found] = search(times, exactly(times, asked, broken=list(map(str, range(350, 650)))))
+    assert (found.commit, found.suspects) == ("900", []) and len(asked) < 25
+
+
 @pytest.mark.parametrize(("slow", "named"), [("b", ("b", [])), ("tip", ("merge", ["tip"]))])
 def test_a_merged_branch_is_searched_although_its_last_commit_is_broken(slow, named):
     branch = ["fork", "a", "b", "c", "tip"]

@@ -159,6 +159,7 @@ REPORT = """
     shards = [name for _, _, names in os.walk("data") for name in names]
     at = subprocess.check_output(["git", "rev-parse", "HEAD"], text=True)
     facts = dict(built=open("out/made").read(), given=open(sys.argv[1]).read(), beside=open("../beside").read())
+    facts["named"] = open(os.environ["SOURCE"]).read()
     print(json.dumps({name: int(text) for name, text in facts.items()} | dict(shards=len(shards), at=int(at[:6], 16))))
 """
 ONCE = ("--rounds=1", "--warmup=0", "--steps=1", "--sensors=none")
@@ -174,12 +175,14 @@ def test_a_command_is_built_once_at_each_commit_and_finds_untracked_data(bench):
     ids = [commit(bench, files | {"source": edition}) for edition in "123"]
     build = f"echo >> {outer}/builds; test $(cat source) != 3 && mkdir out && cp source out/made"
     options = [f"--vary=git_ref={','.join(ids)}", "--matrix=env=A=1,A=2", f"--build={build}", "--reads=json", *ONCE]
+    bench.env["SOURCE"] = str(bench.folder / "source")
 
     outcome = bench.run("command", *options, "--", sys.executable, "report.py", bench.folder / "source", code=1)
 
     for edition, variant in enumerate(outcome.result["variants"][:2], 1):
         expected = {"built": edition, "given": edition, "beside": 7, "shards": 3, "at": int(ids[edition - 1][:6], 16)}
         assert {name: variant["metrics"][name] for name in expected} == expected
+        assert variant["metrics"]["named"] == edition
     assert "exited with status 1" in outcome.result["variants"][2]["reason"]
     assert (outer / "builds").read_text().count("\n") == 3
     assert (bench.folder / "out/made").read_text() == "0"
