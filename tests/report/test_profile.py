@@ -1,5 +1,6 @@
 import base64
 import random
+from dataclasses import replace
 from xml.etree import ElementTree
 
 import pytest
@@ -80,6 +81,8 @@ def test_a_culprit_names_the_line_that_its_slow_one_took_the_place_of():
     found = Bisect("step_ms", ["good", "bad"], answers=[ends], culprits=[Culprit("bad", "good", 2, (1.9, 2.1), [])])
     _, *code, _ = answer_lines(result(*sides), found)
     assert [each.text.split()[:2] for each in code] == [["train.py:4", "+43.0"], ["train.py:1", "-16.0"]]
+    # Here no rounds have shown the step to be slower, so the lines do not explain a slower start.
+    assert len(answer_lines(result(*sides), replace(found, metric="first_step_s"))) == 2
 
 
 def test_more_memory_names_the_stage_and_the_line():
