@@ -24,31 +24,35 @@ MASK = "***"
 _CERTAIN = re.compile(
     r"(secret|pass(word|wd|phrase)|_pwd|credentials?|authorization|cookie|connection_string"
     r"|(^|_)(api|access|secret|private|account|license|master|subscription|hf|hub|auth|bearer|refresh|tracking|db"
-    r"|amz|goog|github|gitlab|wandb|comet|neptune|openai|anthropic|ngc|databricks)_?(key|token|pass|pat|signature))\d*$"
+    r"|amz|goog|github|gitlab|wandb|comet|neptune|openai|anthropic|ngc|databricks)_?(keys?|token|pass|pat|signature))\d*$"
 )
 _POSSIBLE = re.compile(
     r"(secret|password|credentials?|token|apikey|(^|_)(pass|pat))\d*(_|$)|(^|_)(key|auth|sig|signature)\d*$"
 )
 # These only say something about a secret, or about a model's tokens.
 _HARMLESS = re.compile(
-    r"_(file|path|dir|ur[il]|name|type|ids?|count|limit|budget|env|var)$|(^|_)(cache|public)_key"
+    r"_(file|path|dir|ur[il]|name|d?type|mode|ids?|count|limit|budget|env|var)$|(^|_)(cache|public)_key"
     r"|(^|_)(eos|bos|eot|pad|unk|sep|cls|mask|stop|start|end|image|special|per|first|next)_token"
 )
 # A value that stands for no secret, such as `None`, `$HF_TOKEN` or `<|end|>`, and one that looks drawn at random.
 _NO_VALUE = re.compile(r"\W*|(?i:none|null|true|false|empty)|\$[A-Z_]+|\$[{(].*|\{\w*\}|<.*>|\[[A-Z]+\]")
 _RANDOM = re.compile(r"(?<![a-zA-Z0-9])(?=[a-zA-Z]*(?:\d|[a-z][A-Z]{2}[a-z]))(?=\d*[a-zA-Z])[a-zA-Z0-9]{12}")
+_NUMBERS = re.compile(r"[\d.,]+(e-?\d+|m?s)?")
 
 # `name=`, `"name": ` or, for an option, `--name ` and `'--name', `.
 _NAME = re.compile(
     r"""(?<![\w.-])(?:(?=([\w.-]{1,100}))\1(?:\\?["']\]?)?[ \t]*[=:][ \t]*"""
     r"""|(--?\w[\w.-]{0,100})(?:["'],\s*(?=["'])|(?:[ \t]|\\\n)+))"""
 )
+_SCHEME = r"(?:(?:Bearer|Basic|Token|(?:Api-?)?Key|Negotiate)[ ]+)?"
 _VALUE = re.compile(
-    r"""(?:\[(?=\\?["'])|b(?=["']))?
-    (?:(?P<quote>\\?["'])(?:(?:Bearer|Basic|Token)[ ])?(?P<quoted>(?:\\.|[^\\\n])*?)(?P=quote)
-    |\\?["']?(?:(?:Bearer|Basic|Token)[ ]+)?(?!--)(?P<bare>(?:[^\s"'\\,;&]|[,;&](?![\w.-]+=|[-\s"']|$))+))""",
+    rf"""(?:\[(?=\\?["'])|b(?=["']))?
+    (?:(?P<quote>\\?["']){_SCHEME}(?P<quoted>(?:\\.|[^\\\n])*?)(?P=quote)
+    |\\?["']?{_SCHEME}(?!--)(?P<bare>(?:[^\s"'\\,;&]|[,;&](?![\w.-]+=|[-\s"']|$))+))""",
     re.VERBOSE | re.IGNORECASE,
 )
+# vLLM's `--api-key` takes several keys, and a list or a header of cookies holds several too.
+_NEXT_VALUE = re.compile(r"""(?:["']?[ ,]+["']?|; [\w.-]+=)(?!-)([\w+-]{12,200}=*)(?![^\s"',;\]])""")
 # Secrets that are known by their form or their place. The last group is the secret.
 _FORMS = [
     re.compile(each)
@@ -59,6 +63,8 @@ _FORMS = [
         r"(?<!\S)(?:-u|--user)[ =]['\"]?[a-zA-Z][\w.@-]*:([^\s/'\"][^\s'\"]*)",
         r"Bearer ([\w.~+/=-]{16,})",
         r"login ([0-9a-f]{40})\b",
+        r";\s?(?i:pwd)=([^\s;'\"/][^\s;'\"]*)",
+        r"hooks\.slack\.com/services/([\w/]+)",
         r"-----BEGIN [A-Z ]*PRIVATE KEY-----([\w\s+/=\\:,]+)",
         r"\b(hf_[A-Za-z0-9]{30,}|gh[pousr]_[A-Za-z0-9]{30,}|dapi[0-9a-f]{32}|AIza[\w-]{35}"
         r"|(?:github_pat_|glpat-|nvapi-|xox[abp]-|wandb_v1_|gsk_)[\w-]{20,}"
@@ -96,7 +102,7 @@ def is_secret(name: str, value: str, *, given: bool = True) -> bool:
         return False  # An AWS key may begin with a slash too.
     if _CERTAIN.search(words) or (given and words in ("token", "sig", "signature")):
         return True
-    return bool(_RANDOM.search(value)) or (name.isupper() and len(value) >= _SHORTEST and not value.isdigit())
+    return bool(_RANDOM.search(value)) or (name.isupper() and len(value) >= _SHORTEST and not _NUMBERS.fullmatch(value))
 
 
 def remember(name: str, value: object) -> None:
@@ -182,6 +188,9 @@ def _in_text(text: str) -> list[tuple[int, int]]:
         if is_secret(name, text[slice(*_value_at(text, named.end(), named.end() + 200))], given=given):
             start, end = _value_at(text, named.end(), len(text))
             spans.append((start, end))
+            while (more := _NEXT_VALUE.match(text, end)) and _RANDOM.search(more[1]):
+                spans.append(more.span(1))
+                end = more.end()
     return spans
 
 

@@ -20,6 +20,7 @@ NAMES = """
     api_key api-key apiKey API_KEY hf_token hf-token HF_TOKEN hub_token token access_token accessToken auth-token
     WANDB_API_KEY logger.wandb.api_key trainer.hub.token password db_password PGPASSWORD passphrase client_secret
     secret-access-key AWS_SECRET_ACCESS_KEY x-api-key X-Amz-Signature sig AccountKey wandb_key acme_key acme_token
+    api_keys
 """
 SPELLINGS = [
     "--{name} {value}",
@@ -37,6 +38,8 @@ SPELLINGS = [
     "-H 'Authorization: Bearer {value}'",
     "https://127.0.0.1/data?x=1&{name}={value}&y=2",
     "https://me:{value}@127.0.0.1/data",
+    "-H 'Authorization: Api-Key {value}'",
+    "Server=db;Uid=me;Pwd={value};",
     "curl -u me:{value}",
     '{{"{name}": "{value}"}}',
     '{{"a":{{"{name}":"{value}"}}}}',
@@ -52,7 +55,7 @@ ORDINARY = """
     --text_key instruction metric_key=eval_f1_score --sort-key length {"token": "hello"} --tokenizer gpt2
     hub_token=None hub_token=<HUB_TOKEN> --api-key $MY_KEY api_key=${oc.env:KEY} --use_auth_token --lr 1e-4
     --token_budget 100000 --api_key_file keys.txt cache_key=0a1b2c3d4e5f6a7b forward_pass=bfloat16 python -u train.py
-    file.token_utils.py=0a1b2c3d4e5f
+    file.token_utils.py=0a1b2c3d4e5f TOKEN_LENGTHS=128,256,512 PASS_RATE=0.912345 TOKEN_DTYPE=uint16
     docker run -u 1000:1000 author=somebody first_token_ms=12.5 --bypass everything special_token=reserved0001abc
 """
 
@@ -180,6 +183,10 @@ def test_escape_codes_and_mentions_in_a_name_stay_plain_text():
         ("sk-proj-a_" + "B7" * 20, "***"),
         ("sk-learn-gradient-boosting-large MAX_NEW_TOKENS=100000 EOS_TOKEN=<|end|> http://[::1]:5000/a@b", None),
         ("hf_" + "a" * 34, "***"),
+        ("--api-key Zq1aaaaaaaaaa Zq2bbbbbbbbbb SmolLM2-135M --seed 1", "--api-key *** *** SmolLM2-135M --seed 1"),
+        ("api_key=['Zq1aaaaaaaaaa', 'Zq2bbbbbbbbbb'], n=1", "api_key=['***', '***'], n=1"),
+        ("-H 'Cookie: id=1; session=Zq2bbbbbbbbbb' x", "-H 'Cookie: ***; session=***' x"),
+        ("--notify https://hooks.slack.com/services/T0/B0/madeup", "--notify https://hooks.slack.com/services/***"),
         ("--eos_token x --max-tokens 5 ssh://git@host/a http://host:5000/a@b", None),
     ],
 )
