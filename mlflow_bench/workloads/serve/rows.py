@@ -29,8 +29,8 @@ _INPUT_LENGTHS = _spellings("input_length", "context_tokens", "request_tokens", 
 _OUTPUT_LENGTHS = _spellings(
     "output_length", "generated_tokens", "response_tokens", "output_tokens", "completion_tokens"
 )
-_CAPS = _spellings("max_completion_tokens", "max_tokens")
-_OF_MOONCAKE, _OF_BURSTGPT, _BLOCKS = map(_spellings, ("input_length", "request_tokens", "hash_ids"))
+_CAPS = _spellings("max_completion_tokens", "max_tokens", "max_new_tokens", "output_len")
+_OF_BURSTGPT, _BLOCKS = map(_spellings, ("request_tokens", "hash_ids"))
 _TIMES = ("timestamp", "created", "created_at")
 _WRAPPERS = ("body", "request", "payload")
 # A dataset has other columns too, so of a flat row only these go to the server.
@@ -87,7 +87,7 @@ def is_system(message: Message) -> bool:
 def columns(config: Config) -> frozenset[str]:
     """The names that are read from a file."""
     ours = (*_INPUT_LENGTHS, *_OUTPUT_LENGTHS, *_CAPS, *_TIMES, *_WRAPPERS, *_REQUEST_FIELDS)
-    return usable_fields(config.text_column) | {*ours, *_BLOCKS, "tools", "text_input", "usage", "response"}
+    return usable_fields(config.text_column) | {*ours, *_BLOCKS, *_NOT_SENT, "text_input", "usage", "response"}
 
 
 class Entry:
@@ -134,20 +134,22 @@ class Entry:
             blocks = [int(each) if isinstance(each, float) and each.is_integer() else _parsed(each) for each in blocks]
             return [Row([], tokens, new_tokens=new_tokens, blocks=blocks)] if tokens else []
 
-        wrapped = next((each for name in _WRAPPERS if isinstance(each := _parsed(named.get(name)), dict)), None)
-        request = named if wrapped is None else {name: each for name, each in wrapped.items() if each is not None}
-        if wrapped is None:
+        request = _unwrapped(named)
+        is_flat = request is named
+        if is_flat:
             fields = {name: _parsed(named[name]) for name in _REQUEST_FIELDS if name in named}
+        elif "input" in request and not (config.text_column or request.keys() & {"messages", "prompt"}):
+            raise Refusal(f"{self._row.where} is a request for embeddings or the Responses API; keep only completions")
         else:
             fields = {name: value for name, value in request.items() if name not in _NOT_SENT}
         if isinstance(extra := _parsed(request.get("extra_body")), dict):
             fields |= {name: value for name, value in extra.items() if name not in _NOT_SENT}
         if not isinstance(tools := _parsed(request.get("tools")) or None, (list, type(None))):
             raise Refusal(f"{self._row.where}: tools must be a list, as in OpenAI's requests")
-        if request.get("n", 1) != 1 and (wrapped or "messages" in named):
+        if _parsed(request.get("n", 1)) != 1 and (not is_flat or "messages" in named):
             raise Refusal(f"{self._row.where} asks for n={request['n']} answers, and one is timed; remove n")
         new_tokens = new_tokens or self._length(request, _CAPS) or None
-        source = self._row if wrapped is None or config.text_column else replace(self._row, value=wrapped)
+        source = self._row if is_flat or config.text_column else replace(self._row, value=request)
         turns = self._turns(source, request)
         return [replace(Row.of(each), tools=tools, fields=fields, new_tokens=new_tokens) for each in turns]
 
@@ -175,8 +177,8 @@ class Entry:
         return not (usable_fields(None) - {"response", "output"} | {"text_input", *_WRAPPERS}).isdisjoint(self._named)
 
     def _response(self) -> dict[str, Any]:
-        response = self._named.get("response")
-        return response if isinstance(response, dict) else {}
+        response = _parsed(self._named.get("response"))
+        return _unwrapped(response) if isinstance(response, dict) else {}
 
     def _length(self, named: dict[str, Any], names: tuple[str, ...]) -> int | None:
         if (value := _first(named, names)) is None:
@@ -198,7 +200,7 @@ class Entry:
             return 1
         if number >= _EPOCH_S:
             return float(1000 ** int(math.log(number / _EPOCH_S, 1000)))
-        if number.is_integer() or _first(self._named, _OF_MOONCAKE) is not None:
+        if number.is_integer():
             return 1000
         raise Refusal(
             f"{self._row.where}: the timestamp {number:g} may be seconds or milliseconds; say which with time_unit"
@@ -207,6 +209,14 @@ class Entry:
 
 def _first(named: dict[str, Any], names: tuple[str, ...]) -> Any:
     return next((named[name] for name in names if named.get(name) is not None), None)
+
+
+def _unwrapped(fields: dict[str, Any]) -> dict[str, Any]:
+    """A log may keep a request or a response inside other objects."""
+    for name in _WRAPPERS:
+        if isinstance(inner := _parsed(fields.get(name)), dict):
+            return _unwrapped({key: each for key, each in inner.items() if each is not None})
+    return fields
 
 
 def _parsed(value: Any) -> Any:
@@ -241,7 +251,7 @@ def _as_sent(messages: Any) -> list[Message] | None:
             return all(isinstance(part, dict) for part in content)
         return isinstance(content, str) or (content is None and turn["role"] == "assistant")
 
-    if not (isinstance(messages, list) and all(map(is_message, messages)) and any(map(text_of, messages))):
+    if not (isinstance(messages, list) and all(map(is_message, messages)) and any(m.get("content") for m in messages)):
         return None
     # Parquet gives every turn the keys of all turns, as nulls.
     return [{key: each for key, each in turn.items() if each is not None or key == "content"} for turn in messages]

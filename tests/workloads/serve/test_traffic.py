@@ -75,6 +75,23 @@ def test_a_row_reaches_the_server_with_its_tools_fields_parts_and_length(run, mo
         run(url=url, prompt_file=write(rows), top_k=5)
 
 
+ASKED = {"messages": [user([{"type": "image_url", "image_url": {"url": "data:,"}}])], "max_tokens": 4000}
+USAGE = {"usage": {"completion_tokens": 7}}
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"request": json.dumps(ASKED), "response": json.dumps(USAGE)},
+        {"request": {"url": "/v1/chat/completions", "body": ASKED}, "response": {"status_code": 200, "body": USAGE}},
+        {"messages": ASKED["messages"], "max_new_tokens": 7, "n": "1"},
+    ],
+)
+def test_a_logged_request_has_its_answer_s_length_however_the_log_wraps_them(read, write, row):
+    _, [[sent]] = read(write([row]))
+    assert (sent.messages, sent.new_tokens, sent.fields) == (ASKED["messages"], 7, {})
+
+
 def test_a_system_prompt_is_shared_within_a_trial_and_never_between_two(run, mock, write):
     url, path = mock("--cache"), write([{"messages": [SYSTEM, user(f"why {number} " * 10)]} for number in range(2)])
     for _ in range(2):
@@ -210,6 +227,8 @@ def test_a_log_s_timestamps_are_read_in_their_unit(read, write, times, unit):
     ("row", "said"),
     [
         ({"timestamp": 0.5, "prompt": "a"}, "seconds or milliseconds; say which with time_unit"),
+        ({"timestamp": 61.114, "input_length": 9, "output_length": 1}, "may be seconds or milliseconds"),
+        ({"timestamp": 0, "body": {"input": "a", "max_output_tokens": 9}}, "embeddings or the Responses API"),
         ({"timestamp": "11/12/2023 10:00", "prompt": "a"}, "must be a number, or like"),
         ({"prompt": "a"}, "line 1 has no timestamp"),
         ({"timestamp": 0, "input_length": "1.024"}, "input_length is '1.024'; it must be a number of tokens"),
