@@ -31,6 +31,8 @@ if TYPE_CHECKING:
 CONCURRENCY = 2
 _LEAST_PER_STEP = 4
 _ARRIVALS_PER_STEP_S = 4
+# Where requests overlap, it takes this many to tell a queue that grows from one that comes and goes.
+_TO_SHOW_A_QUEUE = 36
 # A step holds whole sessions, unless they are longer than this.
 _MOST_TURNS = 25
 _GOLDEN_RATIO = (math.sqrt(5) - 1) / 2
@@ -64,12 +66,15 @@ def plan_load(config: Config, traffic: Traffic, steps: int, least: int = 0, late
     if config.requests:
         per_step = config.requests / steps
     elif config.rate:
-        # The warm-up is one step, and the load is steady only once the first sessions have ended.
-        session_s = min(turns, _MOST_TURNS) * (2 * latency_s + config.think_s) - config.think_s
-        per_step = max(_LEAST_PER_STEP, config.rate * max(_ARRIVALS_PER_STEP_S, session_s))
+        per_step = max(_LEAST_PER_STEP, config.rate * _ARRIVALS_PER_STEP_S)
     else:
         whole = users * min(turns, _MOST_TURNS)
         per_step = whole * math.ceil(_LEAST_PER_STEP / whole)
+    if config.rate:
+        # The warm-up is one step, and the load is steady only once the first sessions have ended.
+        session_s = min(turns, _MOST_TURNS) * (2 * latency_s + config.think_s) - config.think_s
+        per_step = max(per_step, config.rate * session_s)
+        least = max(least, round(_TO_SHOW_A_QUEUE * min(config.rate * latency_s, 1)))
     return Load(
         concurrency=None if config.rate else users,
         rate=config.rate and config.rate / turns,

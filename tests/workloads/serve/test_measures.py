@@ -8,9 +8,11 @@ import pytest
 
 from mlflow_bench import Call
 from mlflow_bench.workloads.serve.client import Reply, Stream
+from mlflow_bench.workloads.serve.config import Config
 from mlflow_bench.workloads.serve.measures import Request, is_overloaded
 from mlflow_bench.workloads.serve.server_metrics import parse
-from mlflow_bench.workloads.serve.sessions import Exchange
+from mlflow_bench.workloads.serve.sessions import Exchange, plan_load
+from mlflow_bench.workloads.serve.traffic import Traffic
 
 
 def request(reply, index=0, due_s=0.0, ahead=0):
@@ -66,6 +68,18 @@ def test_a_load_just_over_capacity_is_told_from_one_just_under_it(slots):
 
     assert [doubted(share) for share in (0.2, 0.9, 1.2, 3)] == [0, 0, 20, 20]
     assert doubted(1.05) >= 18  # In 9 of 10 trials; a benchmark has several.
+
+
+@pytest.mark.parametrize("requests", [None, 6])
+def test_a_slow_server_gets_enough_requests_to_show_its_overload(requests):
+    load = plan_load(Config(rate=1.5, requests=requests), Traffic("", [[0]]), steps=3, latency_s=1)
+    assert all(is_overloaded(queue(seed, 1, 1.5, 4 * load.step_calls), 1.5) for seed in range(20))
+    assert plan_load(Config(rate=0.1), Traffic("", [[0]]), steps=3, latency_s=1).step_calls == 4
+
+
+def test_few_requests_do_not_end_the_warm_up_before_conversations_reach_their_rate():
+    load = plan_load(Config(rate=10, turns=5, think_s=4, requests=60), Traffic("", [[0] * 5]), steps=3)
+    assert load.warmup_calls == 10 * 4 * 4
 
 
 def test_the_server_s_series_are_joined_over_engines_but_not_over_ranks_or_models():
