@@ -139,13 +139,12 @@ def _served(tool: str, report: Report) -> ToolResult:
         metrics |= {
             "tokens_per_s": report["total_output_tokens"] / duration_s,
             "requests_per_s": completed / duration_s,
-            "goodput_per_s": report.get(
-                "request_goodput", report.get("request_goodput:")
-            ),  # So older versions spell it.
+            # Older versions have a colon in that name.
+            "goodput_per_s": report.get("request_goodput", report.get("request_goodput:")),
         }
         for theirs, ours in _SERVING_TIMES.items():
             # It writes 0 for a time that no request had.
-            if report.get(f"mean_{theirs}_ms"):
+            if report.get(f"mean_{theirs}_ms") or report.get(f"median_{theirs}_ms"):
                 metrics |= {
                     ours + end: report.get(f"{start}_{theirs}_ms") for start, end in _SERVING_STATISTICS.items()
                 }

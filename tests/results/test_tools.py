@@ -103,6 +103,7 @@ def test_sglang_is_read_as_sglang(tmp_path):
         **{"requests": 200, "prompt_tokens": 300, "new_tokens": 150},
     }
     assert read(tmp_path, SGLANG | {"errors": [""] * 200 + ["timeout"] * 50}).variants[0].doubts
+    assert read(tmp_path, SGLANG | {"median_tpot_ms": 9}).variants[0].metrics["tpot_ms_median"] == 9
 
 
 @pytest.mark.parametrize(

@@ -31,11 +31,14 @@ _HOW = {
 _USUAL_FILES = {"vllm": ["*.json"], "sglang": ["*.jsonl"], "aiperf": ["*aiperf.json", "artifacts/*/*aiperf.json"]}
 _VALUE_START = re.compile(r"^[ \t]*(?=[{\[])", re.MULTILINE)
 _C_NOT_FINITE = re.compile(r"(?<=:)[ \t]*[-+]?(?:nan|inf)(?=\s*[,}])")
+_STATISTIC = r"[ _(]+(?:mean|median|min|max|p\d\d)\)?"
 # `tokens/s`, and `tok_s` where no other word says that it is a time.
-_PER_UNIT = re.compile(r"\s*/\s*(s(?:ec(?:ond)?)?|ms|mib|j)(?=[)\]]?$)", re.IGNORECASE)
+_PER_UNIT = re.compile(rf"\s*/\s*(s(?:ec(?:ond)?)?|ms|mib|j)(?=[)\]]?({_STATISTIC})?$)", re.IGNORECASE)
 _COUNT_A_SECOND = re.compile(
-    r"(?!.*(?:per|time|latency|duration|elapsed|first|last)_)((?:.+_)?(?:tok(?:en)?s?|samples?|imgs?|images|items|rows"
-    r"|req(?:uest)?s?|queries|frames|its?|iters|steps|ops|[gt]?flops?|bytes|[kmgt]i?b|throughput|speed))_s",
+    r"(?!(?:.*_)?(?:.*time|latency|duration|elapsed|first|last|next|inter|per(?=_[a-z]+_s(?:_|$)))_)"
+    r"((?:.+_)?(?:tok(?:en)?s?|samples?|imgs?|images|items|rows|examples|words|chars|docs|batches|seq(?:uence)?s"
+    r"|req(?:uest)?s?|queries|frames|its?|iters|steps|ops|[gt]?flops?|bytes|[kmgt]i?b|throughput|speed))_s"
+    rf"({_STATISTIC})?",
     re.IGNORECASE,
 )
 _LOSS = re.compile(r"loss|perplexity|(^|_)ppl(_|$)", re.IGNORECASE)
@@ -217,7 +220,7 @@ def numbers_in(report: Mapping[str, Any]) -> dict[str, float]:
     for path, value in _leaves(report, ""):
         name = _PER_UNIT.sub(lambda unit: f"_per_{'s' if unit[1][0] in 'sS' else unit[1].lower()}", path)
         name = re.sub(r"[^A-Za-z0-9]+", "_", name).strip("_")
-        name = f"{rate[1]}_per_s" if (rate := _COUNT_A_SECOND.fullmatch(name)) else name
+        name = rate.expand(r"\1_per_s\2") if (rate := _COUNT_A_SECOND.fullmatch(name)) else name
         name = f"reported_{name}" if _MEASURED.fullmatch(name.lower()) or not name[:1].isalpha() else name
         if name in found:
             raise Refusal(f"two numbers in the command's JSON would both be named {name}; rename one")

@@ -156,6 +156,11 @@ def test_numbers_in_json_are_averaged_over_the_measured_runs(run, tmp_path):
         ("time_per_token_s", "time_per_token_s", "lower"),
         ("first_token_s", "first_token_s", "lower"),
         ("eval/step_s", "eval_step_s", "lower"),
+        ("tokens/s (p50)", "tokens_per_s_p50", "higher"),
+        ("whisper_words_s_max", "whisper_words_per_s_max", "higher"),
+        ("next_token_s", "next_token_s", "lower"),
+        ("per_token_s_p99", "per_token_s_p99", "lower"),
+        ("train/ms_per_step", "train_ms_per_step", "neither"),
         ("s/it", "s_it", "neither"),
     ],
 )
