@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from time import perf_counter
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from mlflow_bench import Asked, Finished, Load, Metric, Step, Trial, workload
 from mlflow_bench.limits import parse_within
@@ -24,12 +24,7 @@ from mlflow_bench.workloads.serve.servers import Requests, kind_of
 from mlflow_bench.workloads.serve.sessions import Exchange, Sessions, plan_load
 from mlflow_bench.workloads.serve.traffic import Traffic
 
-if TYPE_CHECKING:
-    from mlflow_bench.workloads.serve.client import Client
-
 _SLO_REQUESTS = 100
-# No server's context is shorter.
-_LEAST_CONTEXT = 256
 _SWITCH_S = 0.001
 METRICS = {
     # A step is only a slice of the load.
@@ -130,7 +125,7 @@ def serve(config: Config, trial: Trial) -> None:
                     server.check_alive()
                 measures.log(step, finished, of_server.take())
         # The other kinds refuse a prompt that is too long.
-        if kind_of(config) in (None, "ollama") and asyncio.run(_is_cutting(client, sessions)):
+        if kind_of(config) in (None, "ollama") and asyncio.run(sessions.is_cutting()):
             trial.doubt(CUT_PROMPTS)
     measures.record(trial)
 
@@ -150,11 +145,6 @@ def _offered_per_s(config: Config, load: Load, traffic: Traffic) -> float | None
     if load.times_s and load.times_s[-1]:
         return (len(load.times_s) - 1) * traffic.mean_turns / load.times_s[-1]
     return config.rate
-
-
-async def _is_cutting(client: Client, sessions: Sessions) -> bool:
-    async with client:
-        return await sessions.is_cutting(_LEAST_CONTEXT)
 
 
 @contextmanager

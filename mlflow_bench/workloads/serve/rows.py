@@ -66,7 +66,7 @@ class Row:
 
     @classmethod
     def of(cls, messages: list[Message]) -> Row:
-        return cls(messages, TAG_WORDS + sum(len(text_of(each).split()) for each in messages))
+        return cls(messages, TAG_WORDS + sum(least_tokens(text_of(each)) for each in messages))
 
     def as_json(self) -> bytes:
         """Fields that are not set are left out, so that a new one changes no digest."""
@@ -78,6 +78,11 @@ class Row:
 def text_of(message: Message) -> str:
     content = message.get("content") or ""
     return content if isinstance(content, str) else " ".join(str(part.get("text") or "") for part in content)
+
+
+def least_tokens(text: str) -> int:
+    """A word is a token or more, but chat templates drop the reasoning of earlier answers."""
+    return len(text.rpartition("</think>")[2].split())
 
 
 def is_system(message: Message) -> bool:

@@ -21,7 +21,7 @@ from typing import IO, TYPE_CHECKING, Any
 from mlflow_bench import Load, Outcome
 from mlflow_bench.workloads.serve.config import Config
 from mlflow_bench.workloads.serve.prose import TraceText
-from mlflow_bench.workloads.serve.rows import TAG_WORDS, Message, Row, is_system
+from mlflow_bench.workloads.serve.rows import TAG_WORDS, Message, Row, is_system, least_tokens
 from mlflow_bench.workloads.serve.servers import Requests
 from mlflow_bench.workloads.serve.traffic import NEW_TOKENS, Traffic, read_row
 
@@ -35,6 +35,8 @@ _ARRIVALS_PER_STEP_S = 4
 _TO_SHOW_A_QUEUE = 36
 # A step holds whole sessions, unless they are longer than this.
 _MOST_TURNS = 25
+# No server's context is shorter.
+_LEAST_CONTEXT = 256
 _GOLDEN_RATIO = (math.sqrt(5) - 1) / 2
 
 
@@ -113,16 +115,17 @@ class Sessions:
         """Begin a session. A negative index is one apart from the load, with the round's first row."""
         return await self._turn(index, 0, Row([], 0))
 
-    async def is_cutting(self, least_tokens: int) -> bool:
+    async def is_cutting(self) -> bool:
         """Send the longest prompt again with more words. A server that cuts it reports no more tokens than before."""
         if self._longest is None:
             return False
         _, body, before = self._longest
         counted = before.reply.prompt_tokens or 0
         is_exact = self._traffic.prose or self._config.prompt_lengths()
-        if counted < least_tokens or (is_exact and counted >= before.sent_tokens):
+        if counted < _LEAST_CONTEXT or (is_exact and counted >= before.sent_tokens):
             return False
-        again = await self._client.send(body(f"{self._tag('more')} "))
+        async with self._client:
+            again = await self._client.send(body(f"{self._tag('more')} "))
         return bool(again.prompt_tokens and again.prompt_tokens <= counted)
 
     async def _turn(self, index: int, turn: int, history: Row) -> Outcome[Exchange]:
@@ -160,7 +163,7 @@ class Sessions:
             return Outcome(exchange)
         if config.turns > 1:
             said = [*row.messages, {"role": "assistant", "content": answer}]
-            history = Row(said, row.tokens + len(answer.split()))
+            history = Row(said, row.tokens + least_tokens(answer))
         return Outcome(exchange, partial(self._turn, index, turn + 1, history), config.think_s)
 
     def _tagged(self, messages: list[Message], tag: str) -> list[Message]:

@@ -121,6 +121,12 @@ def test_an_agent_s_log_is_sent_in_its_sessions_and_cached_as_it_was(run, mock, 
     assert {row["prompt_tokens"] - row["cached_tokens"] for row in later} == {100}
 
 
+def test_reasoning_that_a_template_drops_is_not_taken_for_a_cut(run, mock, write):
+    answer = {"role": "assistant", "content": f"<think>{'hm ' * 150}</think> Yes."}
+    path = write([{"messages": [user("Why?"), answer, user("Sure?")]}])
+    assert "cut prompts" not in run(url=mock("--context=20"), prompt_file=path, steps=1).doubts
+
+
 def test_the_sample_is_of_the_whole_file_and_follows_the_seed(read, write, monkeypatch):
     monkeypatch.setattr(traffic, "MAX_SAMPLED", 200)
     path = write([{"prompt": f"{number}"} for number in range(5000)])
