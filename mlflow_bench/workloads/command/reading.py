@@ -35,7 +35,7 @@ _STATISTIC = r"[ _(]+(?:mean|median|min|max|p\d\d)\)?"
 # `tokens/s`, and `tok_s` where no other word says that it is a time.
 _PER_UNIT = re.compile(rf"\s*/\s*(s(?:ec(?:ond)?)?|ms|mib|j)(?=[)\]]?({_STATISTIC})?$)", re.IGNORECASE)
 _COUNT_A_SECOND = re.compile(
-    r"(?!(?:.*_)?(?:.*time|latency|duration|elapsed|first|last|next|inter|per(?=_[a-z]+_s(?:_|$)))_)"
+    r"(?!.*time_|(?:.*_)?(?:latency|duration|elapsed|first|last|next|inter|per(?=_[a-z]+_s(?:_|$)))_)"
     r"((?:.+_)?(?:tok(?:en)?s?|samples?|imgs?|images|items|rows|examples|words|chars|docs|batches|seq(?:uence)?s"
     r"|req(?:uest)?s?|queries|frames|its?|iters|steps|ops|[gt]?flops?|bytes|[kmgt]i?b|throughput|speed))_s"
     rf"({_STATISTIC})?",

@@ -108,10 +108,6 @@ def own_command(config: Config) -> list[str]:
     return [found, *words]
 
 
-def known_command(kind: str, launch: Launch) -> list[str]:
-    return [launch.program, *SERVERS[kind].arguments(launch), *SERVERS[kind].address]
-
-
 @contextmanager
 def run_server(command: list[str], config: Config, env: dict[str, str], output: IO[bytes]) -> Iterator[Running]:
     """Start the server on a free port. At the end its processes are gone."""
@@ -160,7 +156,7 @@ def start(config: Config, trial: Trial, starting: ExitStack, *, shares_prompts: 
         launch = Launch(
             prepared["program"], prepared["model"], on_gpu, only_cpu, trial.threads, config.trust_remote_code
         )
-        command = known_command(kind, launch)
+        command = [launch.program, *SERVERS[kind].arguments(launch), *SERVERS[kind].address]
     with trial.open_log("server") as log, run_server(command or [], config, env, log) as server:
         yield server
 

@@ -83,10 +83,8 @@ def _describe_traffic(variant: Variant[Config], traffic: Traffic) -> None:
 def _prepare_model(variant: Variant[Config], traffic: Traffic, folder: Path) -> None:
     config, kind = variant.config, kind_of(variant.config)
     served = None
-    if config.starts_known_server and kind == "ollama" and _is_gguf(config.model):
-        variant.share(**_import_into_ollama(variant, folder))
-    elif config.starts_known_server and kind == "ollama":
-        variant.share(model=config.model)
+    if config.starts_known_server and kind == "ollama":
+        variant.share(**_import_into_ollama(variant, folder) if _is_gguf(config.model) else {"model": config.model})
     elif config.starts_known_server and kind != "llama_cpp":
         name = config.model or DEFAULT_MODEL
         # The weights wait until the prompts are known to fit: they can be a long download.
