@@ -48,8 +48,15 @@ def ranked(result: Result) -> Result:
     fitting: list[VariantResult] = []
     tied: dict[int, bool] = {}
     racing: set[int] = set()
+    ties_by = None
     for group in contests([each for each in finished if not found[id(each)]], by, settings):
-        fitting += _race(result, group, by, metrics, tied, racing) if group else []
+        order = _race(result, group, by, metrics, tied, racing) if group else []
+        level = order[:1] + [each for each in order if tied.get(id(each))]
+        if level[1:] and (breaker := _tie_breaker(level, metrics, by)):
+            ties_by, behind = breaker, [each for each in order[1:] if not tied.get(id(each))]
+            order = _race(result, level, breaker, metrics, tied, racing) + behind
+            tied.pop(id(order[0]), None)
+        fitting += order
     others = [each for each in finished if found[id(each)]]
     others.sort(key=lambda each: (by not in each.metrics, _sign(by, metrics) * each.metrics.get(by, 0.0)))
     memory = _memory_metric(finished)
@@ -71,7 +78,7 @@ def ranked(result: Result) -> Result:
         )
         for place, each in enumerate([*fitting, *others])
     ]
-    return result.model_copy(update={"rank_by": by, "pareto_of": axes, "ranking": rows})
+    return result.model_copy(update={"rank_by": by, "ties_by": ties_by, "pareto_of": axes, "ranking": rows})
 
 
 def _speed_metric(variants: Sequence[VariantResult], metrics: Metrics, rank_by: str | None) -> str | None:
@@ -82,6 +89,11 @@ def _speed_metric(variants: Sequence[VariantResult], metrics: Metrics, rank_by: 
         if is_speed and all(name in each.metrics for each in variants):
             return name
     return None
+
+
+def _tie_breaker(variants: Sequence[VariantResult], metrics: Metrics, by: str) -> str | None:
+    names = [name for name in variants[0].metrics if name != by and metrics[name].breaks_ties]
+    return next((name for name in names if not problems(name, *variants)), None)
 
 
 def _memory_metric(variants: Sequence[VariantResult]) -> str | None:

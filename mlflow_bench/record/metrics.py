@@ -27,6 +27,7 @@ class Metric:
             `rate`: total work over total time, over ranks, steps and rounds.
         quality: It scores what was computed, so it is recorded in one round and has no noise. The verdict states it.
         explains: It is a row of every summary, as it tells why a headline differs, but it decides nothing.
+        breaks_ties: It orders the rows of a ranking that cannot be told from the best.
         limit: The bound that the workload holds its values to. Rankings always show it, and plots draw the bound.
     """
 
@@ -36,6 +37,7 @@ class Metric:
     merge: Merge | None = None
     quality: bool | None = None
     explains: bool | None = None
+    breaks_ties: bool | None = None
     limit: float | None = None
 
     def __post_init__(self) -> None:
@@ -161,7 +163,8 @@ class Metrics:
     def __getitem__(self, key: str) -> Metric:
         base, statistic = split_statistic(key)
         if statistic:
-            metric = (_NO_VERDICT if statistic == "sd" else Metric(headline=False, explains=False)).over(self[base])
+            own = _NO_VERDICT if statistic == "sd" else Metric(headline=False, explains=False)
+            metric = replace(own.over(self[base]), breaks_ties=None)
         elif self.is_stage(key):
             # Work may move between stages, so only their sum, the step, decides.
             metric = replace(_defaults(key), headline=False)

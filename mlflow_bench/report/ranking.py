@@ -80,6 +80,8 @@ class Sweep:
             agreeing = (row for row in self.rows if row.fits and not self.result.differs_in_output(row.variant))
             text += f". The best that did is {other.label}" if (other := next(agreeing, None)) else ""
         text += "."
+        if ties_by := self.result.ties_by:
+            text += f" The first rows tie in {self.rank_by}, so {ties_by} orders them."
         fitting = [row.variant for row in self.rows if row.fits]
         if shared_meanings(*fitting).is_per_step(self.rank_by) and (unit := unequal_work(*fitting)):
             text += f" The steps differ in {unit}; rank by {unit}_per_s for the most work in the same time."

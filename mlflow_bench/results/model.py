@@ -338,6 +338,7 @@ class Result(_Model):
     comparisons: list[Comparison] = []
     agreements: list[Agreement] = []
     rank_by: str | None = None
+    ties_by: str | None = None
     pareto_of: tuple[str, str] | None = None
     ranking: list[Ranked] = []
     largest: list[Largest] = []

@@ -97,6 +97,7 @@ class Load:
         per_step: The least number of calls in a step. It is rounded up to a multiple of `concurrency`.
         ramp_s: With `concurrency`, the first calls are spread over this time, so that they do not move as one wave.
         burstiness: With `rate`, the shape of the gaps' gamma distribution. 1 is Poisson, and less is burstier.
+        per_user: With `rate`, the calls that an arrival makes on average, with those that follow from it.
         per_warmup: `per_step` for the warm-up steps, if they need fewer calls.
     """
 
@@ -106,6 +107,7 @@ class Load:
     per_step: int = 1
     ramp_s: float = 0.0
     burstiness: float = 1.0
+    per_user: float = 1.0
     per_warmup: int | None = None
 
     def __post_init__(self) -> None:
@@ -199,7 +201,7 @@ class _Driver(Generic[T]):
         due_s = self._start_s
         first = self._warmup * self._load.warmup_calls or self._load.step_calls
         for calls in itertools.chain([first], itertools.repeat(self._measured * self._load.step_calls)):
-            count = min(calls, _MOST_GAPS)
+            count = min(math.ceil(calls / self._load.per_user), _MOST_GAPS)
             gaps = [self._random.gammavariate(self._load.burstiness, 1) or 1e-300 for _ in range(count)]
             scale_s = count / rate / sum(gaps)
             for gap in gaps:

@@ -6,8 +6,9 @@ from itertools import product
 import pytest
 
 import mlflow_bench
+from mlflow_bench import Metric
 from tests.support.bench import TOY
-from tests.support.results import judge, result, variant
+from tests.support.results import judge, render_report, result, variant
 
 
 def config(name, step_ms, mib, fields=None, **more):
@@ -56,6 +57,21 @@ def test_tokens_per_second_rank_unless_told_otherwise():
         "abc",
         "cba",
     ]
+
+
+def test_a_tie_for_best_is_broken_by_the_metric_that_is_declared_for_it():
+    declared = {"declared": {"latency_ms": Metric(breaks_ties=True)}}
+    sides = [
+        config("a", 1, 1, declared, goodput_per_s=10.05, latency_ms=28),
+        config("b", 1, 1, declared, goodput_per_s=10, latency_ms=10),
+        config("c", 1, 1, declared, goodput_per_s=10, latency_ms=10.1),
+        config("d", 1, 1, declared, goodput_per_s=5, latency_ms=1),
+    ]
+    judged = rank(sides, 0.02, "goodput_per_s")
+    assert (names(judged.ranking), names(judged.ranking, "tied"), judged.ties_by) == ("bcad", "c", "latency_ms")
+    assert "so latency_ms orders them" in render_report(judged)
+    clear = rank([sides[3], sides[0]], 0.02, "goodput_per_s")
+    assert (names(clear.ranking), clear.ties_by) == ("ad", None)
 
 
 def test_what_failed_is_not_ranked_and_what_cannot_be_recommended_is_last():

@@ -86,6 +86,15 @@ def test_the_gaps_have_the_shape_that_was_asked_for_and_add_up_to_the_rate(burst
     assert stdev(gaps_s) / fmean(gaps_s) == pytest.approx(burstiness**-0.5, rel=0.15)
 
 
+def test_users_who_make_several_calls_arrive_at_the_rate_within_the_measured_steps():
+    async def work(index):
+        return Outcome("first", lambda: asyncio.sleep(0, "second"))
+
+    steps = steps_of(work, Load(rate=2000, per_step=100, per_user=2), warmup=1, steps=2)
+    due_s = sorted(call.due_s for _, done in steps for call in done.calls if call.value == "first")
+    assert due_s[50] - due_s[0] == pytest.approx(50 / 2000)
+
+
 def test_the_measured_steps_hold_exactly_the_timed_calls_and_those_that_follow_them():
     async def work(index):
         return Outcome(index, lambda: asyncio.sleep(0, "again"), pause_s=0.01)

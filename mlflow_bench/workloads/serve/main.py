@@ -60,7 +60,8 @@ def adapt(config: Config, asked: Asked) -> dict[str, Any]:
         if asked.largest and not asked.judged_metrics:
             settings["within"] = "slo_percent>=99"
     if config.is_open_loop and asked.largest not in ("rate", "replay"):
-        metrics |= {"tokens_per_s": Metric(headline=False), "latency_per_token_ms": Metric(headline=True)}
+        metrics["tokens_per_s"] = Metric(headline=False)
+        metrics["latency_per_token_ms"] = Metric(headline=True, breaks_ties=True)
         settings.setdefault("rank_by", "latency_per_token_ms")
     return {"metrics": metrics, **settings}
 

@@ -85,6 +85,7 @@ def plan_load(config: Config, traffic: Traffic, steps: int, least: int = 0, late
         per_warmup=None if config.rate else math.ceil(per_step),
         ramp_s=latency_s + config.think_s,
         burstiness=config.burstiness,
+        per_user=turns,
     )
 
 
