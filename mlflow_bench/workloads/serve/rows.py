@@ -14,7 +14,14 @@ from mlflow_bench import Refusal
 from mlflow_bench.workloads.serve.config import OUR_FIELDS, Config
 from mlflow_bench.workloads.shared.parameters import MAX_TOKENS
 from mlflow_bench.workloads.shared.text_files import Row as FileRow
-from mlflow_bench.workloads.shared.text_shapes import Chat, document_of, prompt_of, usable_fields
+from mlflow_bench.workloads.shared.text_shapes import (
+    SYSTEM_FIELDS,
+    Chat,
+    document_of,
+    prompt_of,
+    usable_fields,
+    with_system,
+)
 
 TAG_WORDS = 6
 Message = dict[str, Any]
@@ -39,7 +46,7 @@ _REQUEST_FIELDS = (
     *("temperature", "top_p", "top_k", "min_p", "seed", "stop", "logit_bias", "logprobs", "top_logprobs"),
     *("frequency_penalty", "presence_penalty", "repetition_penalty", "reasoning_effort", "chat_template_kwargs"),
 )
-_NOT_SENT = (*OUR_FIELDS, *_CAPS, "tools", "stream_options", "extra_body")
+_NOT_SENT = (*OUR_FIELDS, *_CAPS, *SYSTEM_FIELDS, "tools", "stream_options", "extra_body")
 _ROLES = ("system", "developer", "user", "assistant", "tool", "function")
 # A number of this size counts from 1970. Each thousandfold is a finer unit.
 _EPOCH_S = 1e9
@@ -174,6 +181,8 @@ class Entry:
                 whole = document_of(source, None)
                 prompt = whole if isinstance(whole, Chat) else prompt
             messages = prompt.messages
+        else:
+            messages = with_system(messages, request, source.where)
         if config.endpoint != "chat":
             raise Refusal(f"{source.where} is a conversation, and endpoint=completions takes plain text; use chat")
         return [messages] if config.turns == 1 else list(_user_turns(messages))[: config.turns]

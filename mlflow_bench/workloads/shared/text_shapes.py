@@ -17,7 +17,8 @@ _QUESTIONS = ("prompt", "instruction", "question", "problem", "query", "inputs",
 _ANSWERS = ("completion", "output", "response", "answer", "solution", "canonical_solution", "chosen", "targets")
 # In order of preference. `body` is a request in OpenAI's batch format, and `turns` are MT-Bench's.
 _PROMPTS = ("messages", "prompt", "text", *_CHATS[1:], "body", "turns", *_QUESTIONS[1:])
-_COMPANIONS = ("system", "system_prompt", "history", "context", "choices", "options", "tools")
+SYSTEM_FIELDS = ("system", "system_prompt")
+_COMPANIONS = (*SYSTEM_FIELDS, "history", "context", "choices", "options", "tools")
 _KNOWN = frozenset((*_TEXTS, *_PROMPTS, *_ANSWERS, *_COMPANIONS))
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
@@ -61,7 +62,7 @@ def document_of(row: Row, column: str | None) -> str | Chat:
     if name := _first(fields, _TEXTS):
         return _text(fields[name], name, where)
     if name := _first(fields, _CHATS):
-        messages = _system(fields, where) + _messages(fields[name], where)
+        messages = with_system(_messages(fields[name], where), fields, where)
     elif (question := _first(fields, _QUESTIONS)) and (answer := _first(fields, _ANSWERS)):
         messages = _exchange(fields, question, answer, where)
     elif fields.keys() & {*_TEXTS, *_CHATS} or (fields.keys() & _QUESTIONS and fields.keys() & _ANSWERS):
@@ -84,10 +85,10 @@ def prompt_of(row: Row, column: str | None) -> str | Chat | None:
         raise _no_column(row, "prompt", "nor text, messages, an instruction or a question")
     value = fields[name]
     if name == "messages":
-        return _filled(Chat(_messages(value, where), where), where)
+        return _filled(Chat(with_system(_messages(value, where), fields, where), where), where)
     if name in _CHATS:
         # As in vLLM's benchmarks, the prompt is the user's first turn.
-        messages = _system(fields, where) + _messages(value, where)
+        messages = with_system(_messages(value, where), fields, where)
         asked = [turn for turn in messages if turn["role"] == "user" and _says_something([turn])]
         return Chat([turn for turn in messages[:1] if turn["role"] == "system"] + asked[:1], where) if asked else None
     if name == "body":
@@ -165,9 +166,12 @@ def _parsed(value: Any) -> Any:
         return value
 
 
-def _system(fields: dict[str, Any], where: str) -> list[dict[str, Any]]:
-    name = _first(fields, ("system", "system_prompt"))
-    return [{"role": "system", "content": text}] if name and (text := _text(fields[name], name, where)) else []
+def with_system(messages: list[dict[str, Any]], fields: dict[str, Any], where: str) -> list[dict[str, Any]]:
+    """Put a row's system prompt first, unless its messages have one."""
+    name = _first(fields, SYSTEM_FIELDS)
+    if not name or any(turn["role"] == "system" for turn in messages) or not (text := _text(fields[name], name, where)):
+        return messages
+    return [{"role": "system", "content": text}, *messages]
 
 
 def _opening(fields: dict[str, Any], name: str, where: str) -> list[dict[str, Any]]:
@@ -187,7 +191,7 @@ def _opening(fields: dict[str, Any], name: str, where: str) -> list[dict[str, An
         for role, text in zip(("user", "assistant"), pair, strict=True)
     ]
     question = "\n\n".join(part for part in parts if part.strip())
-    return [*_system(fields, where), *earlier, {"role": "user", "content": question}]
+    return with_system([*earlier, {"role": "user", "content": question}], fields, where)
 
 
 def _exchange(fields: dict[str, Any], question: str, answer: str, where: str) -> list[dict[str, Any]]:

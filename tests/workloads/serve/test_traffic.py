@@ -106,6 +106,13 @@ def test_a_row_s_own_system_prompt_is_new_each_time_that_it_is_sent(run, mock, w
     assert run(url=mock("--cache"), prompt_file=write(rows)).values["cached_percent"] < 3
 
 
+@pytest.mark.parametrize("own", [[], [SYSTEM]])
+def test_a_system_field_beside_the_messages_is_sent_once(run, mock, write, own):
+    run(url=mock(), prompt_file=write([{"system": SYSTEM["content"], "messages": [*own, user("Why?")]}]))
+    for body in mock.requests():
+        assert [turn["role"] for turn in body["messages"]] == ["system", "user"] and "system" not in body
+
+
 def test_an_agent_s_log_is_sent_in_its_sessions_and_cached_as_it_was(run, mock, write):
     def request(agent, steps):
         said = [SYSTEM, user(f"task {agent}")]
