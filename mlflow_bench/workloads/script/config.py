@@ -14,7 +14,8 @@ from mlflow_bench.workloads.shared.programs import split_words, variables
 
 @dataclass(frozen=True)
 class Config:
-    script: str | None = param(None, "the Python file to run, as in `python FILE`")
+    # The fingerprint has the file's place in its repository, however the path was spelt.
+    script: str | None = param(None, "the Python file to run, as in `python FILE`", fingerprint=False)
     module: str | None = param(None, "a module to run instead, as in `python -m MODULE`")
     args: str = param("", "the script's arguments, quoted as for a shell; you can also give them after --")
     extra_args: str | None = param(None, "more arguments, which come after args; use this one with vary")

@@ -6,13 +6,15 @@ import importlib.util
 import os
 import random
 import sys
+from collections.abc import Callable
 from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 from mlflow_bench import Case, ProgramError, Refusal, Trial, workload
 from mlflow_bench.workloads.script.config import Config
-from mlflow_bench.workloads.script.imports import ImportWatch
+from mlflow_bench.workloads.script.imports import ImportWatch, wrap
 from mlflow_bench.workloads.script.own_ranks import OwnRanks
 from mlflow_bench.workloads.script.step_at import MlxLmStep, StepAt
 from mlflow_bench.workloads.script.stepper import Stepper
@@ -45,6 +47,7 @@ def script(config: Config, trial: Trial) -> None:
     _seed(imports, (trial.seed + trial.rank) % 2**32)
     own_ranks = OwnRanks(imports, trial, stepper)
     imports.after("torch", lambda torch: TorchHooks(torch, config, trial, stepper, own_ranks.stop_watching))
+    imports.after("torch", lambda torch: _allow_one_profiler(torch, stepper))
     step_at = StepAt(config.step_at, stepper) if config.step_at and config.step_at != MlxLmStep.NAME else None
     if not step_at:
         MlxLmStep(config, stepper).watch(imports)
@@ -68,6 +71,24 @@ def _seed(imports: ImportWatch, seed: int) -> None:
     imports.after("numpy.random", lambda module: module.seed(seed))
     imports.after("torch", lambda torch: torch.manual_seed(seed))
     imports.after("mlx.core", lambda mx: mx.random.seed(seed))
+
+
+def _allow_one_profiler(torch: Any, stepper: Stepper) -> None:
+    """Beside that of `profile`, the script's own would crash, or raise and so run the script's `finally`."""
+    running: set[object] = set()
+
+    def prepare(original: Callable[[Any], None], profiler: Any) -> None:
+        if running - {profiler}:
+            stepper.leave(Refusal("the script runs torch.profiler itself, and only one can run; turn that off"))
+        running.add(profiler)
+        original(profiler)
+
+    def stop(original: Callable[..., Any], profiler: Any, *error: Any) -> Any:
+        running.discard(profiler)
+        return original(profiler, *error)
+
+    wrap(torch.autograd.profiler.profile, "_prepare_trace", prepare)
+    wrap(torch.autograd.profiler.profile, "__exit__", stop)
 
 
 def _run_as_main(config: Config, trial: Trial, imports: ImportWatch, step_at: StepAt | None) -> None:

@@ -102,6 +102,12 @@ class Stepper:
             self._trial.doubt(reason)
 
     def end_step(self) -> None:
+        try:
+            self._begin_next_step()
+        except Exception as problem:
+            self.leave(problem)
+
+    def _begin_next_step(self) -> None:
         trial, step = self._trial, self.step
         may_settle = trial.n_warmup > 0 and self._fresh_starts <= _MOST_FRESH_STARTS
         # Other ranks may have seen nothing, and so would not ask for a longer warm-up here.

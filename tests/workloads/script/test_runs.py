@@ -99,6 +99,37 @@ def test_ddp_on_two_ranks(bench):
     assert not (bench.folder / "checkpoint").exists()
 
 
+def test_a_scripts_own_profiler_costs_only_our_profile_and_runs_no_finally(bench):
+    pytest.importorskip("torch")
+    source = """
+        import torch
+        model = torch.nn.Linear(4, 4)
+        optimizer = torch.optim.SGD(model.parameters())
+        try:
+            with torch.profiler.profile(schedule=torch.profiler.schedule(wait=1, warmup=1, active=1)) as profiler:
+                while True:
+                    model(torch.ones(2, 4)).sum().backward()
+                    optimizer.step()
+                    profiler.step()
+        finally:
+            torch.save(model, "checkpoint")
+    """
+    bench.write("train.py", source)
+    outcome = bench.run("script", "--script=train.py", "--profile", "--rounds=1")
+    assert outcome.metrics("default")["step_ms"] > 0
+    assert "runs torch.profiler itself" in outcome.text
+    assert not (bench.folder / "checkpoint").exists()
+
+
+def test_a_script_has_one_fingerprint_however_its_path_is_spelt(bench):
+    for name in ("train.py", "other.py"):
+        bench.write(name, "def step(): pass\nwhile True: step()")
+    paths = ["train.py", "./train.py", str(bench.folder / "train.py"), "other.py"]
+    outcome = bench.run("script", f"--vary=script={','.join(paths)}", "--step_at=__main__:step", *SHORT)
+    first, *others = (each["fingerprint"] for each in outcome.result["variants"])
+    assert [each == first for each in others] == [True, True, False]
+
+
 @pytest.mark.parametrize(
     "start",
     ["torch.multiprocessing.spawn(print, nprocs=2)", "child(1); join(0)", "child(0); child(1).wait()"],
