@@ -137,7 +137,8 @@ def how_it_went(plan: Plan, measured: VariantResult, value: float, variant: int)
         return Tried(value, measured.reason, too_large, measured.cause, variant=variant)
     found = [*problems(None, measured), *breaches(_limits(plan), measured, in_any_round=True)]
     figures = _of_load(measured) if measured.meanings.is_under_load else {}
-    return Tried(value, words.reasons(found) or None, bool(found), metrics=figures, variant=variant)
+    too_large = any(each.kind != "few_samples" for each in found)
+    return Tried(value, words.reasons(found) or None, too_large, metrics=figures, variant=variant)
 
 
 def _of_load(measured: VariantResult) -> dict[str, float]:

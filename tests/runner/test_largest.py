@@ -118,6 +118,11 @@ def test_within_bounds_the_search_by_memory_or_by_time_whichever_is_first(bench)
     assert all(each["fits"] for each in outcome.result["ranking"])
 
 
+def test_a_limit_with_too_few_samples_is_an_error_and_not_the_answer_that_nothing_fits(bench):
+    outcome = bench.run(SIZED, "--largest=size", "--size=1", "--variants=a", "--within=step_ms_p99<=9000", code=1)
+    assert "raise steps" in outcome.variant("a")["reason"]
+
+
 def test_nothing_fitting_is_an_answer_and_another_error_is_not(bench):
     outcome = bench.run(SIZED, "--largest=size", "--a.capacity=0", "--b.capacity=1", "--b.beyond=error")
     assert largest(outcome.result) == {"a": None, "b": 1}
