@@ -29,7 +29,7 @@ _PROBLEMS: dict[Kind, tuple[str, str]] = {
         "unknown work",
         "the steps differ in {detail}, and their work is unknown; log samples or tokens, or run with --rank_by step_ms",
     ),
-    "not_comparable": ("not comparable", "not comparable: {detail}"),
+    "not_comparable": ("unlike set-ups", "they were set up differently, which may explain any change: {detail}"),
     "not_interleaved": (
         "not interleaved",
         "the runs were not interleaved, so the intervals allow for a drift of the machine's speed; a shared one may "

@@ -150,7 +150,7 @@ def test_runs_that_are_not_comparable_are_named_so_and_fail_a_gate():
     found = compared(
         result(a), result(variant("x", {"identity": {"params.seq_len": "64"}}, step_ms=STEADY)), step_ms=0.05
     )
-    assert "not comparable: seq_len is 128 and 64" in found.warnings[0]
+    assert "may explain any change: seq_len is 128 and 64" in found.warnings[0]
     assert [(each.outcome, each.fails) for each in found.gates] == [("unjudged", True)]
     assert (by_metric(found)["forward_ms"].ratio, by_metric(found)["forward_ms"].note) == (
         None,

@@ -118,7 +118,7 @@ def test_paths_into_the_first_clone_lead_into_this_one(bench, first):
     (first / "job/config.json").unlink()
     text, after = again(bench, stored, "--offline")
     files = [{n: d for n, d in each["variants"][0]["provenance"].items() if "file." in n} for each in (before, after)]
-    assert files[0] == files[1] and "file.config.json" in files[0] and "not comparable" not in text
+    assert files[0] == files[1] and "file.config.json" in files[0] and "set up differently" not in text
 
 
 def test_compare_lists_changed_files_and_variables(bench, first):

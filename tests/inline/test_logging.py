@@ -95,7 +95,7 @@ def test_compare_and_history_take_them(shared_bench, logged):
     [step_ms] = [each for each in found["comparisons"] if each["metric"] == "step_ms"]
     assert step_ms["ratio"] == pytest.approx(theirs.variant().metrics["step_ms"] / own.variant().metrics["step_ms"])
     assert (step_ms["ci"], step_ms["verdict"]) == (None, "inconclusive")
-    assert not any("not comparable" in each for each in found["warnings"])
+    assert not any(each["kind"] == "not_comparable" for each in found["problems"])
     text = shared_bench.command("history", "mine").text
     assert "2 runs" in text and own.variant().run_id in text and theirs.variant().run_id in text
 
