@@ -61,39 +61,43 @@ class Search:
     def __init__(
         self, ask: Callable[[Question], Answer], branches: Callable[[str, str], Sequence[Chain]], margin: float
     ) -> None:
-        self._ask, self._branches, self._limit = ask, branches, margin
+        self._ask, self._branches, self._margin = ask, branches, margin
+        self._good_share = 0.0
         self._broken: set[str] = set()
 
     def run(self, chain: Chain) -> list[Culprit]:
         """`chain` goes from the good commit to the bad one, each a parent of the next."""
-        ends = self._compare(chain, "ends")
+        ends = self._compare(chain, "ends", self._margin)
         if not ends.worse:
             return []
-        self._limit = max(math.expm1(SHARE * _size(ends)), self._limit)
+        self._good_share = SHARE * _size(ends)
         return self._explore(chain, _size(ends))
 
     def _explore(self, chain: Chain, size: float) -> list[Culprit]:
         """`size` is the change that the chain is thought to hold. If no part of it is guilty, the whole may be."""
+        # A change that only just passed the limit would fail it again half of the time, so its parts get a lower one.
+        limit = max(math.expm1(min(self._good_share, max(size, self._good_share) / 2)), self._margin)
         merged = self._branches(chain[1], chain[0]) if len(chain) == 2 else ()
-        if found := self._in_halves(chain, size) or [each for branch in merged for each in self._if_worse(branch)]:
+        found = self._in_halves(chain, size, limit)
+        if found := found or [each for branch in merged for each in self._if_worse(branch, limit)]:
             return found
-        answer = self._compare(chain, "confirm")
+        answer = self._compare(chain, "confirm", limit)
         if not (answer.worse and answer.ratio and answer.ci):
             return []
         untried = [pair[1] for branch in merged for pair in pairwise(branch) if self._broken.intersection(pair)]
         return [Culprit(chain[-1], chain[0], answer.ratio, answer.ci, [*chain[1:-1], *untried], answer.per)]
 
-    def _in_halves(self, chain: Chain, size: float) -> list[Culprit]:
+    def _in_halves(self, chain: Chain, size: float, limit: float) -> list[Culprit]:
         while middle := self._middle(chain):
             earlier, later = chain[: middle + 1], chain[middle:]
-            first = self._compare(earlier, "search")
+            first = self._compare(earlier, "search", limit)
             if chain[middle] in first.broken:
                 continue
             # Then it must be in the other half. A single commit is measured all the same, so that two tests must err.
-            if not first.worse and len(later) > 2 and size > 2 * math.log1p(self._limit):
+            if not first.worse and len(later) > 2 and size > 2 * max(self._good_share, math.log1p(limit)):
                 return self._explore(later, size)
             found = self._explore(earlier, _size(first)) if first.worse else []
-            return found + self._if_worse(later)
+            return found + self._if_worse(later, limit)
         return []
 
     def _middle(self, chain: Chain) -> int | None:
@@ -102,15 +106,15 @@ class Search:
         start, end = max(pairwise(stops), key=lambda pair: pair[1] - pair[0])
         return (start + end) // 2 if end - start > 1 else None
 
-    def _if_worse(self, chain: Chain) -> list[Culprit]:
-        answer = self._compare(chain, "search")
+    def _if_worse(self, chain: Chain, limit: float) -> list[Culprit]:
+        answer = self._compare(chain, "search", limit)
         if answer.broken:  # As a merged branch's last commit may be.
             rest = [each for each in chain if each not in answer.broken]
-            return self._if_worse(rest) if len(rest) > 1 else []
+            return self._if_worse(rest, limit) if len(rest) > 1 else []
         return self._explore(chain, _size(answer)) if answer.worse else []
 
-    def _compare(self, chain: Chain, purpose: Purpose) -> Answer:
-        answer = self._ask(Question(chain[0], chain[-1], self._limit, purpose))
+    def _compare(self, chain: Chain, purpose: Purpose, limit: float) -> Answer:
+        answer = self._ask(Question(chain[0], chain[-1], limit, purpose))
         self._broken |= answer.broken.keys()
         return answer
 

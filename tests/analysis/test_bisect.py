@@ -118,6 +118,13 @@ def simulate(runs, factors, seed=0):
     return blamed / runs, complete / runs
 
 
+def test_a_change_near_the_least_share_is_followed_to_its_commit():
+    times = history(20, {6: 1.19, 16: 2.3})
+    found = [search(times, noisily(times, random.Random(seed), 0.03)) for seed in range(8)]
+    named = [each for own in found for each in own if int(each.commit) < 16]
+    assert len(named) >= 4 and all((each.commit, each.suspects) == ("6", []) for each in named)
+
+
 @pytest.mark.parametrize(("factors", "runs", "found"), [((), 100, 0.98), ((1.05,), 51, 0.2), ((1.2, 1.3), 25, 0.85)])
 def test_noise_seldom_blames_an_innocent_commit(factors, runs, found):
     blamed, complete = simulate(runs, factors)
