@@ -18,6 +18,7 @@ from pathlib import Path
 import click
 
 from mlflow_bench.analysis.bisect import Search, answer_from, gate_for
+from mlflow_bench.analysis.rank import RATES
 from mlflow_bench.commands import Exit
 from mlflow_bench.commands.concluding import RunOutcome, run_and_show, write_output
 from mlflow_bench.commands.dry_run import dry_run
@@ -210,7 +211,9 @@ class _Bisection:
             output=None,
         )
         warnings = plan.warnings if question.purpose == "ends" else []
-        return replace(plan, cases=(replace(plan.cases[0], variants=variants),), settings=settings, warnings=warnings)
+        only_steps = question.purpose == "search" and metric in ("step_ms", *RATES)
+        cases = (replace(plan.cases[0], variants=variants),)
+        return replace(plan, cases=cases, settings=settings, warnings=warnings, only_steps=only_steps)
 
     def _name(self, named: Sequence[str]) -> None:
         for commit in set(named) - self._found.subjects.keys():

@@ -140,6 +140,7 @@ class Plan:
 
     `gpu_options` are the defaults for this GPU that were added to `arguments`.
     `provenance` replaces facts that would be recorded, or removes them where it is empty.
+    `only_steps` says that no figure of the set-up or the warm-up is wanted, so trials in lockstep may start at once.
     """
 
     workload: WorkloadSpec
@@ -152,6 +153,7 @@ class Plan:
     gpu_options: dict[str, str] = field(default_factory=dict)
     suite_digest: str | None = None
     provenance: dict[str, str] = field(default_factory=dict)
+    only_steps: bool = False
 
 
 @dataclass(frozen=True)

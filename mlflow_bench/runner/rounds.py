@@ -147,8 +147,10 @@ class Rounds:
 
         trials: dict[int, TrialRun] = {}
         order = [each for each in balanced(len(variants), round) if variants[each].id not in self.dropped]
+        # The first round has shown that they fit together.
+        early = {at: self._start(variants[at]) for at in order} if round and self._context.plan.only_steps else {}
         for position in order:
-            trial = trials[position] = self._start(variants[position])
+            trial = trials[position] = early.get(position) or self._start(variants[position])
             trial.advance(guard=guard)
             if trying and trial.ending is None:
                 _require_room(trial.questions[0], still_to_start=len(order) - len(trials))
