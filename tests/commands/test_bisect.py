@@ -75,6 +75,37 @@ def test_a_culprit_inside_a_merge_is_found_across_an_interruption(bench, commits
     assert {"bisect.png", "report.html"} <= {each.path for each in bench.client().list_artifacts(parent.info.run_id)}
 
 
+@pytest.mark.parametrize(("metric", "at_once"), [("step_ms", True), ("wait_ms", False)])
+def test_a_search_sets_up_both_trials_at_once_unless_the_metric_may_come_from_the_set_up(bench, metric, at_once):
+    git(bench.folder, "init", "-qb", "main")
+    source = """
+        from dataclasses import dataclass
+        from mlflow_bench import workload
+
+        @dataclass
+        class Config:
+            pass
+
+        @workload(steps=1, warmup=1, rounds=2, schedule="lockstep")
+        def costly(config: Config, trial):
+            for _ in range(2):
+                trial.begin_step().end(time_ms=COST)
+            trial.record(wait_ms=COST)
+    """
+    for number, cost in enumerate([10, 20, 20]):
+        bench.write("bench.py", source.replace("COST", f"{cost} + 0 * {number}"))
+        git(bench.folder, "add", "bench.py"), git(bench.folder, "commit", "-qm", f"Change {number}")
+    assert '"Change 1"' in bench.command("bisect", "HEAD~2..", "bench.py", f"--metric={metric}", "--offline").text
+
+    def starts_at_once(folder):
+        events = [json.loads(line)["event"] for line in (folder / "journal.jsonl").read_text().splitlines()]
+        return "trial trial" in " ".join(each for each in events if each in ("trial", "step"))
+
+    [ends] = bench.folders()
+    search, confirm = ends / "comparisons/1", ends / "comparisons/2"
+    assert list(map(starts_at_once, (ends, search, confirm))) == [False, at_once, False]
+
+
 def test_ends_that_do_not_differ_or_do_not_run_are_said_to(bench, commits):
     options = ["bench.py", "--metric=wait_ms", "--offline"]
     assert "do not differ" in bench.command("bisect", "HEAD~1..HEAD", *options).text
