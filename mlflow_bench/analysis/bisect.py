@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from itertools import pairwise
 
 from mlflow_bench.results.bisect import Answer, Bisect, Culprit, Purpose, Question
-from mlflow_bench.results.model import Result
+from mlflow_bench.results.model import GateCheck, Result
 from mlflow_bench.results.soundness import problems
 
 # A chain is searched if it holds over this share of the whole change, on a log scale.
@@ -36,8 +36,14 @@ def answer_from(question: Question, result: Result, metric: str, why: Callable[.
         )
     # A gate that runs out of rounds fails on suspicion, which is no ground for naming a commit.
     is_sure = not compared.ci[0] <= 1 <= compared.ci[1]
-    worse = is_sure and any(each.outcome == "tripped" for each in result.gates)
+    # The limit spares the rounds that ruling out a small change would take. One that has shown anyway is followed.
+    least = question.limit if question.purpose == "ends" else question.limit / 2
+    worse = is_sure and any(each.outcome == "tripped" or _is_over(each, least) for each in result.gates)
     return Answer(question, worse, compared.ratio, compared.ci, compared.rounds, per=compared.per)
+
+
+def _is_over(check: GateCheck, share: float) -> bool:
+    return check.relative and check.value is not None and check.value > share
 
 
 def levels(found: Bisect) -> dict[str, float]:

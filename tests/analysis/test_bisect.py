@@ -125,6 +125,13 @@ def test_a_change_near_the_least_share_is_followed_to_its_commit():
     assert len(named) >= 4 and all((each.commit, each.suspects) == ("6", []) for each in named)
 
 
+def test_a_clear_slowdown_is_named_although_a_far_larger_one_dwarfs_it():
+    times = history(20, {6: 1.17, 16: 2.7})
+    for seed in range(5):
+        found = search(times, noisily(times, random.Random(seed), 0.02))
+        assert [(each.commit, each.suspects) for each in found] == [("6", []), ("16", [])]
+
+
 @pytest.mark.parametrize(("factors", "runs", "found"), [((), 100, 0.98), ((1.05,), 51, 0.2), ((1.2, 1.3), 25, 0.85)])
 def test_noise_seldom_blames_an_innocent_commit(factors, runs, found):
     blamed, complete = simulate(runs, factors)
