@@ -34,10 +34,18 @@ def long_result(name):
 
 
 def test_a_proxy_s_limit_gets_smaller_batches_and_a_file_over_it_is_named(here, server):
-    limit = 8_000
-    with proxy(server, lambda path, body: (413, b"<html>no</html>") if len(body) > limit else None) as uri:
-        with pytest.raises(TooLarge, match=r"attach result.json \(10 KiB\).*client_max_body_size") as refusal:
+    limit, refused = 8_000, []
+
+    def rule(path, body):
+        if len(body) <= limit:
+            return None
+        refused.append(len(body))
+        return 413, b"<html>no</html>"
+
+    with proxy(server, rule) as uri:
+        with pytest.raises(TooLarge, match="client_max_body_size") as refusal:
             Upload(Layout(here.folder), uri).finish(long_result("proxied"))
+        assert f"attach result.json ({refused[-1] / 1024:.0f} KiB)" in str(refusal.value)
         assert "MLFLOW_TRACKING_URI" not in str(refusal.value)
         limit = 100_000
         run_id = Upload(Layout(here.folder), uri).finish(long_result("proxied")).result.variants[0].run_id
