@@ -39,11 +39,19 @@ def answer_from(question: Question, result: Result, metric: str, why: Callable[.
     # The limit spares the rounds that ruling out a small change would take. One that has shown anyway is followed.
     least = question.limit if question.purpose == "ends" else question.limit / 2
     worse = is_sure and any(each.outcome == "tripped" or _is_over(each, least) for each in result.gates)
-    return Answer(question, worse, compared.ratio, compared.ci, compared.rounds, per=compared.per)
+    unsettled = not worse and any(each.outcome != "passed" for each in result.gates)
+    return Answer(question, worse, compared.ratio, compared.ci, compared.rounds, per=compared.per, unsettled=unsettled)
 
 
 def _is_over(check: GateCheck, share: float) -> bool:
     return check.relative and check.value is not None and check.value > share
+
+
+def left_open(found: Bisect) -> list[Answer]:
+    """Find the ranges that were neither cleared nor named, and so may hold another culprit."""
+    named = [{each.before, *each.suspects, each.commit} for each in found.culprits]
+    last = {(each.question.before, each.question.after): each for each in found.answers}
+    return [each for ends, each in last.items() if each.unsettled and not any(own.issuperset(ends) for own in named)]
 
 
 def levels(found: Bisect) -> dict[str, float]:

@@ -2,6 +2,7 @@
 
 import math
 
+from mlflow_bench.analysis.bisect import left_open
 from mlflow_bench.analysis.profiles import explain
 from mlflow_bench.report import words
 from mlflow_bench.report.blocks import Block, Heading, Line, Table, first_lines
@@ -35,6 +36,7 @@ def answer_lines(result: Result, found: Bisect) -> list[Line]:
     else:
         named = math.prod(each.ratio for each in found.culprits)
         lines.append(Line(f"{whole} The commits above account for x{named:.2f}."))
+    lines += _open_lines(found)
     reasons = {commit: why for each in found.answers for commit, why in each.broken.items()}
     skipped = [
         Line(f"Skipped {_commit(found, c)}: {words.shortened(why, 200)}", "warning") for c, why in reasons.items()
@@ -49,7 +51,8 @@ def comparisons(found: Bisect) -> list[Block]:
     ]
     header = ["comparison", "before", "after", "rounds", "ratio", "95% interval", "answer"]
     tones = ["worse" if each.worse else "" for each in found.answers]
-    limits = dict.fromkeys(f"{each.question.limit:.1%}" for each in found.answers if each.ratio and not each.worse)
+    passed = [each for each in found.answers if each.ratio and not (each.worse or each.unsettled)]
+    limits = dict.fromkeys(f"{each.question.limit:.1%}" for each in passed)
     notes = [Line(f"{_PASSED_OVER}: not shown to be over {' or '.join(limits)} worse.", "note")] if limits else []
     return [Heading(f"bisect: {found.metric}"), Table(header, rows, range(3, 6), tones), *notes]
 
@@ -67,6 +70,17 @@ def _no_regression(result: Result, found: Bisect) -> str:
     if verdict == "better":
         return "it got better, and bisect looks for what got worse"
     return "the rounds show no difference" if verdict == "inconclusive" else "the ends do not differ beyond the margin"
+
+
+def _open_lines(found: Bisect) -> list[Line]:
+    ranges = [
+        Line(f"  {each.question.before[:10]}..{each.question.after[:10]}: {_change(found, each)}")
+        for each in left_open(found)
+    ]
+    head = Line(
+        "Noise may hide a worse commit in these ranges. To settle one, bisect it with --rounds auto.", "warning"
+    )
+    return [head, *first_lines(ranges, _MOST_LISTED, "ranges")] if ranges else []
 
 
 def _culprit_lines(result: Result, found: Bisect, culprit: Culprit) -> list[Line]:
@@ -107,7 +121,8 @@ def _code_lines(result: Result, found: Bisect, culprit: Culprit) -> list[Line]:
 def _cells(answer: Answer) -> list[str]:
     if not (answer.ratio and answer.ci):
         return ["", "", "", _outcome(answer)]
-    ratio, outcome = f"{answer.ratio:.3f}{words.per(answer.per)}", "worse" if answer.worse else _PASSED_OVER
+    ratio = f"{answer.ratio:.3f}{words.per(answer.per)}"
+    outcome = "worse" if answer.worse else "unsettled" if answer.unsettled else _PASSED_OVER
     return [str(answer.rounds), ratio, "{:.3f} to {:.3f}".format(*answer.ci), outcome]
 
 

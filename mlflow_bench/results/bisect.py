@@ -20,7 +20,7 @@ class Question:
 class Answer:
     """`ratio` is after / before, and `ci` its interval. It is `per` a unit of work if the steps differ in size.
 
-    `broken` says why a commit gave no sound figure.
+    `broken` says why a commit gave no sound figure. `unsettled`: the rounds ended with neither a yes nor a no.
     """
 
     question: Question
@@ -30,6 +30,7 @@ class Answer:
     rounds: int = 0
     broken: dict[str, str] = field(default_factory=dict)
     per: str | None = None
+    unsettled: bool = False
 
 
 @dataclass(frozen=True)

@@ -6,13 +6,13 @@ from itertools import accumulate
 
 import pytest
 
-from mlflow_bench.analysis.bisect import Search, answer_from, gate_for
+from mlflow_bench.analysis.bisect import Search, answer_from, gate_for, left_open
 from mlflow_bench.analysis.intervals import LOOKS
 from mlflow_bench.analysis.judge import going_on, judge
 from mlflow_bench.record.settings import Settings
-from mlflow_bench.report.bisect import progress_line
+from mlflow_bench.report.bisect import answer_lines, progress_line
 from mlflow_bench.report.words import reasons
-from mlflow_bench.results.bisect import Answer, Bisect, Question
+from mlflow_bench.results.bisect import Answer, Bisect, Culprit, Question
 from tests.support.results import result, variant
 
 
@@ -130,6 +130,40 @@ def test_a_clear_slowdown_is_named_although_a_far_larger_one_dwarfs_it():
     for seed in range(5):
         found = search(times, noisily(times, random.Random(seed), 0.02))
         assert [(each.commit, each.suspects) for each in found] == [("6", []), ("16", [])]
+
+
+def recorded(times, ask):
+    answers = []
+    culprits = search(times, lambda question: answers.append(ask(question)) or answers[-1])
+    return Bisect("step_ms", list(times), answers=answers, culprits=culprits)
+
+
+def test_a_slower_commit_that_noise_hides_is_in_a_range_that_is_listed():
+    times, hidden = history(20, {4: 2.3, 15: 1.22}), 0
+    for seed in range(12):
+        found = recorded(times, noisily(times, random.Random(seed), 0.25))
+        if any("15" in (each.commit, *each.suspects) for each in found.culprits):
+            continue
+        hidden += 1
+        holding = [
+            each.question for each in left_open(found) if int(each.question.before) < 15 <= int(each.question.after)
+        ]
+        assert holding
+        said = "\n".join(line.text for line in answer_lines(result(), found))
+        assert f"{holding[0].before}..{holding[0].after}: step_ms x" in said and "--rounds auto" in said
+    assert hidden >= 3
+
+
+def test_a_quiet_search_leaves_no_range_open():
+    times = history(20, {4: 2.3, 15: 1.4})
+    found = recorded(times, noisily(times, random.Random(0), 0.01))
+    assert len(found.culprits) == 2 and not left_open(found)
+
+
+def test_a_range_among_a_culprit_s_suspects_is_not_listed_again():
+    halves = [Answer(Question(*ends, 0.1, "search"), unsettled=True) for ends in ("ab", "bc", "cd")]
+    found = Bisect("step_ms", list("abcd"), answers=halves, culprits=[Culprit("c", "a", 1.3, (1.2, 1.4), ["b"])])
+    assert left_open(found) == halves[2:]
 
 
 @pytest.mark.parametrize(("factors", "runs", "found"), [((), 100, 0.98), ((1.05,), 51, 0.2), ((1.2, 1.3), 25, 0.85)])
