@@ -107,7 +107,7 @@ def _board(board: Board, top: int | None, width: int | None) -> Iterator[Block]:
     rows = []
     for at, each in enumerate(entries):
         own = {name: cells[at] for name, cells in labels.items() if name not in shared}
-        mark = words.mark(each.row.problems) or ("output differs" if each.typical.output_differs else "")
+        mark = words.mark(each.row.problems) or (words.OUTPUT_DIFFERS if each.typical.output_differs else "")
         rows.append(Row(at + 1, each.typical, own, each.row, marks=mark))
     spare = [name for name in others[1:] if name != metric]
     yield ranked_table(rows, figures, [*spare, "user", "latest run"], width)

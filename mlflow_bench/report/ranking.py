@@ -205,7 +205,7 @@ def rows_of(result: Result) -> list[Row]:
         else:
             lead = "best" if len(groups) == 1 else "best of its case"
             shown = {lead: id(variant) in best, "tied": row.tied, "Pareto": row.pareto and len(entries) > 2}
-            shown["output differs"] = result.differs_in_output(variant)
+            shown[words.OUTPUT_DIFFERS] = result.differs_in_output(variant)
             marks = [mark for mark, applies in shown.items() if applies]
         rows.append(Row(place, variant, own, row, id(variant) in best, ", ".join(marks)))
     return rows

@@ -48,6 +48,7 @@ _PROBLEMS: dict[Kind, tuple[str, str]] = {
 }
 _WIDEST = 100  # An interval's high end over its low end.
 _PLAIN_ASPECTS = ("step_ms", "peak_memory_mib", "energy_j_per_step")
+OUTPUT_DIFFERS = "output differs"  # The mark of a row, wherever rows are ranked.
 # What varies between two warnings that say the same: numbers, and what is in brackets or quotes.
 _DETAILS = re.compile(r"[\d.,]+|\([^)]*\)|'[^']*'")
 

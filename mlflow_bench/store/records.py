@@ -45,7 +45,9 @@ def parent_tags(result: Result) -> dict[str, str]:
     if result.gates:
         tags[GATE_TAG] = min((each.outcome for each in result.gates), key=_WORST_GATE_FIRST.index)
     if best := [row.variant for row in _rows(result) if row.is_best]:
-        titles = (each.title + (" (output differs)" if result.differs_in_output(each) else "") for each in best)
+        titles = (
+            each.title + (f" ({words.OUTPUT_DIFFERS})" if result.differs_in_output(each) else "") for each in best
+        )
         tags["bench.best"] = "; ".join(titles)
         if result.best and (tied := sum(bool(each.tied) for each in result.ranking)):
             tags["bench.best.tied"] = str(tied)
